@@ -1,0 +1,116 @@
+"""The primitives that a back end must supply. `composite.py` writes every other op in them.
+
+Rules for all ops, primitive or coarse:
+
+- Arguments have been checked by `core`; only index values are checked here.
+- Inputs may have any strides. A result is new memory, never a view of an input.
+- An op that updates arrays returns their new values after its results, or `None` for each one
+  that it wrote in place. So a back end whose arrays are immutable fits too.
+- bfloat16 is computed and summed in float32, and rounded once.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from numpy.typing import NDArray
+
+from minitorch_ut.backends.dtypes import DType
+from minitorch_ut.backends.layout import Layout, Shape
+
+if TYPE_CHECKING:
+    from minitorch_ut.backends.program import Program
+
+# A back end's own array: it has NumPy's operators, indexing, `shape`, `reshape` and `swapaxes`.
+Array: TypeAlias = Any
+Scalar: TypeAlias = bool | int | float
+# Takes a program's arguments and state; gives its outputs and the new state.
+Replay: TypeAlias = Callable[[list[Array], list[Array]], tuple[list[Array], list[Array]]]
+
+
+class Primitives(ABC):
+    device: str
+    # The module of NumPy-style functions that work on this back end's arrays.
+    xp: Any
+    # The precision that training uses unless told otherwise.
+    training_dtype: DType
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """The hardware, under "hardware", and the version of each library in use."""
+
+    @abstractmethod
+    def activate(self) -> None:
+        """Make this the device that the calling thread's next op runs on."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all queued work, and raise any error that it found."""
+
+    @abstractmethod
+    def reserved_bytes(self) -> int:
+        """The memory that the pools hold, in use or free."""
+
+    @abstractmethod
+    def compile(self, program: "Program", arguments: list[Array], state: list[Array]) -> Replay:
+        """A fast way to repeat `program`, which has run once. This does not run it."""
+
+    @abstractmethod
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        """A packed array from the pool, with any contents."""
+
+    @abstractmethod
+    def upload(self, values: NDArray[Any]) -> Array:
+        """A packed copy of `values`, which the caller may change at once."""
+
+    @abstractmethod
+    def download(self, x: Array) -> NDArray[Any]:
+        """A packed copy on the host. Raises any error that queued work found."""
+
+    @abstractmethod
+    def to_dlpack(self, x: Array, options: dict[str, Any]) -> Any:
+        """A DLPack capsule that shares the memory of `x`."""
+
+    @abstractmethod
+    def from_dlpack(self, source: Any) -> Array:
+        """An array over the memory of another library's array on this device."""
+
+    @abstractmethod
+    def dtype_of(self, x: Array) -> DType: ...
+
+    @abstractmethod
+    def layout_of(self, x: Array) -> Layout: ...
+
+    @abstractmethod
+    def view(self, base: Array, layout: Layout) -> Array:
+        """The elements that `layout` picks from the memory of `base`."""
+
+    @abstractmethod
+    def write(self, base: Array, layout: Layout | None, values: Array | Scalar) -> Array:
+        """`base` with `values`, broadcast and cast, at `layout` (everywhere, for `None`)."""
+
+    @abstractmethod
+    def elementwise(
+        self, op: str, operands: Sequence[Array | Scalar], dtype: DType, out_dtype: DType
+    ) -> Array:
+        """NumPy's function `op` (or "copy", "erf", "sigmoid") of operands taken as `dtype`."""
+
+    @abstractmethod
+    def reduce(self, op: str, x: Array, axes: Shape, dtype: DType) -> Array:
+        """NumPy's "sum", "max", "min", "argmax" or "argmin", keeping the reduced axes."""
+
+    @abstractmethod
+    def matmul(self, a: Array, b: Array, dtype: DType) -> Array:
+        """`a @ b` in `dtype`, for floats of one dtype with equal batch axes."""
+
+    @abstractmethod
+    def gather(self, table: Array, ids: Array, what: str) -> Array:
+        """Rows `ids` (1-D) of `table` (2-D). A bad id is reported as a bad `what`."""
+
+    @abstractmethod
+    def scatter_add(self, table: Array, ids: Array, rows: Array, what: str) -> Array | None:
+        """Update `table` by adding `rows[i]` to its row `ids[i]`, repeated ids too."""
+
+    @abstractmethod
+    def random(self, distribution: str, key: Array, shape: Shape, dtype: DType) -> Array:
+        """Draws from "uniform" on [0, 1) or "normal" in float32 or float64, fixed by `key`."""

@@ -1,0 +1,38 @@
+"""Numba kernels for float32, one family to a module.
+
+Loops that do not vectorise still give right answers, ten times slower. To keep them fast:
+
+- loop over `range(len(row))` of a packed row, never over `range(start, stop)`;
+- write every literal as a float32, and call `scalar.exp`, never `math.exp` or `np.exp`;
+- keep inputs and outputs apart: a loop over overlapping arrays takes its scalar version.
+
+An array that is absent is passed as an empty one, so that each kernel compiles once.
+"""
+
+from minitorch_ut.backends.cpu.kernels import (
+    activations,
+    attention,
+    dropout,
+    losses,
+    matmul,
+    normalization,
+    optimizers,
+    softmax,
+    sums,
+)
+from minitorch_ut.backends.cpu.kernels.blas import single_threaded
+from minitorch_ut.backends.cpu.kernels.jit import workers_for
+
+__all__ = [
+    "activations",
+    "attention",
+    "dropout",
+    "losses",
+    "matmul",
+    "normalization",
+    "optimizers",
+    "single_threaded",
+    "softmax",
+    "sums",
+    "workers_for",
+]

@@ -1,0 +1,80 @@
+"""ReLU and both forms of GELU."""
+
+import math
+
+import numpy as np
+from numba import prange
+from numpy import float32 as f32
+
+from minitorch_ut.backends.composite import GELU_CUBIC, GELU_SCALE
+from minitorch_ut.backends.cpu.kernels.jit import Floats, inline, parallel, serial, share
+from minitorch_ut.backends.cpu.kernels.scalar import HALF, ONE, ZERO, exp
+from minitorch_ut.backends.cpu.kernels.sums import add_row, add_rows
+
+RELU, GELU, GELU_EXACT = range(3)
+KINDS = {"relu": RELU, "gelu": GELU, "gelu_exact": GELU_EXACT}
+# The tanh form is x * sigmoid(LINEAR x + CUBIC x^3).
+LINEAR, CUBIC = f32(2 * GELU_SCALE), f32(2 * GELU_SCALE * GELU_CUBIC)
+ROOT_HALF, NORMAL_PEAK = f32(math.sqrt(0.5)), f32(1 / math.sqrt(2 * math.pi))
+
+
+@inline
+def _gate(x: f32) -> f32:
+    gate: f32 = ONE / (ONE + exp(-x * (LINEAR + CUBIC * x * x)))
+    return gate
+
+
+@inline
+def _exact_gate(x: f32) -> f32:
+    return HALF + HALF * f32(math.erf(x * ROOT_HALF))
+
+
+@serial
+def _forward(y: Floats, x: Floats, kind: int) -> None:
+    if kind == RELU:
+        for i in range(len(x)):
+            y[i] = ZERO if x[i] < ZERO else x[i]
+    elif kind == GELU:
+        for i in range(len(x)):
+            y[i] = x[i] * _gate(x[i])
+    else:
+        for i in range(len(x)):
+            y[i] = x[i] * _exact_gate(x[i])
+
+
+@inline
+def _backward(dx: Floats, grad: Floats, x: Floats, kind: int) -> None:
+    if kind == RELU:
+        for i in range(len(x)):
+            passed = grad[i]
+            dx[i] = ZERO if x[i] <= ZERO else passed
+    elif kind == GELU:
+        for i in range(len(x)):
+            gate = _gate(x[i])
+            slope = gate * (ONE - gate) * (LINEAR + f32(3) * CUBIC * x[i] * x[i])
+            dx[i] = grad[i] * (gate + x[i] * slope)
+    else:
+        for i in range(len(x)):
+            slope = NORMAL_PEAK * exp(-HALF * x[i] * x[i])
+            dx[i] = grad[i] * (_exact_gate(x[i]) + x[i] * slope)
+
+
+@parallel
+def forward(y: Floats, x: Floats, kind: int, workers: int) -> None:
+    for worker in prange(workers):
+        start, stop = share(len(x), worker, workers)
+        _forward(y[start:stop], x[start:stop], kind)
+
+
+@parallel
+def backward(
+    dx: Floats, grad: Floats, x: Floats, kind: int, bias_grad: Floats, workers: int
+) -> None:
+    partials = np.empty((workers, len(bias_grad)), np.float32)
+    for worker in prange(workers):
+        start, stop = share(len(x), worker, workers)
+        partials[worker][:] = 0
+        for row in range(start, stop):
+            _backward(dx[row], grad[row], x[row], kind)
+            add_row(partials[worker], dx[row])
+    add_rows(bias_grad, partials)

@@ -1,0 +1,37 @@
+"""Dropout, with the hash that `composite.py` defines."""
+
+from numba import prange
+from numpy import float32 as f32
+from numpy import uint32 as u32
+
+from minitorch_ut.backends.cpu.kernels.jit import Floats, Integers, inline, parallel, share
+from minitorch_ut.backends.cpu.kernels.scalar import ZERO
+from minitorch_ut.backends.cpu.kernels.sums import add_row
+
+
+@inline
+def _mix(bits: u32) -> u32:
+    bits = u32(u32(bits ^ (bits >> u32(16))) * u32(0x21F0AAAD))
+    bits = u32(u32(bits ^ (bits >> u32(15))) * u32(0x735A2D97))
+    return u32(bits ^ (bits >> u32(15)))
+
+
+@inline
+def drop(y: Floats, x: Floats, first: int, key: Integers, threshold: int, scale: f32) -> None:
+    """Dropout of the elements numbered from `first`. `y` and `x` must not overlap."""
+    low_word, high_word, least = u32(key[0]), u32(key[1]), u32(threshold)
+    for i in range(len(x)):
+        low, high = u32(u32(first + i) + low_word), u32(u32((first + i) >> 32) + high_word)
+        scaled = x[i] * scale
+        y[i] = scaled if u32(_mix(u32(_mix(low) ^ high)) >> u32(8)) >= least else ZERO
+
+
+@parallel
+def forward(
+    y: Floats, x: Floats, residual: Floats, key: Integers, threshold: int, scale: f32, workers: int
+) -> None:
+    for worker in prange(workers):
+        start, stop = share(len(x), worker, workers)
+        drop(y[start:stop], x[start:stop], start, key, threshold, scale)
+        if len(residual):
+            add_row(y[start:stop], residual[start:stop])

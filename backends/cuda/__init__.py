@@ -1,0 +1,1 @@
+"""The CUDA back end: CuPy arrays, cuBLASLt, cuDNN, and the kernels in `kernels/`."""

@@ -1,0 +1,91 @@
+"""A recorded list of back-end ops, and the interpreter that repeats it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from minitorch_ut.backends.contract import Array, Primitives
+from minitorch_ut.backends.layout import Layout
+
+
+class Ref(NamedTuple):
+    """The array in a numbered slot, or a view of it."""
+
+    slot: int
+    layout: Layout | None
+
+
+@dataclass
+class Instruction:
+    op: str
+    # Plain values, `Ref`s and lists of them.
+    args: tuple[Any, ...]
+    results: list[int | None]
+    updates: list[Ref | None]
+    # The temporary slots that no later instruction uses.
+    releases: list[int] = field(default_factory=list)
+
+    def slots_read(self) -> Iterator[int]:
+        for arg in self.args:
+            for item in arg if type(arg) is list else (arg,):
+                if type(item) is Ref:
+                    yield item.slot
+
+    def slots_written(self) -> Iterator[int]:
+        yield from (slot for slot in self.results if slot is not None)
+        yield from (ref.slot for ref in self.updates if ref is not None)
+
+    def run(self, backend: Primitives, arrays: dict[int, Array]) -> None:
+        values = getattr(backend, self.op)(*_resolve(self.args, backend, arrays))
+        if type(values) is not tuple:
+            values = (values,)
+        for slot, value in zip(self.results, values, strict=False):
+            if slot is not None:
+                arrays[slot] = value
+        for ref, value in zip(self.updates, values[len(self.results) :], strict=True):
+            if ref is not None and value is not None:
+                arrays[ref.slot] = backend.write(arrays[ref.slot], ref.layout, value)
+        for slot in self.releases:
+            del arrays[slot]
+
+
+def _resolve(args: Iterable[Any], backend: Primitives, arrays: dict[int, Array]) -> list[Any]:
+    resolved = []
+    for arg in args:
+        if type(arg) is Ref:
+            base = arrays[arg.slot]
+            arg = base if arg.layout is None else backend.view(base, arg.layout)
+        elif type(arg) is list:
+            arg = _resolve(arg, backend, arrays)
+        resolved.append(arg)
+    return resolved
+
+
+class Program:
+    """A function from argument and state slots to output slots and the new state."""
+
+    def __init__(
+        self,
+        instructions: list[Instruction],
+        arguments: list[int],
+        state: list[int],
+        outputs: list[int],
+    ) -> None:
+        self.instructions = instructions
+        self.arguments, self.state, self.outputs = arguments, state, outputs
+        needed_later = {*arguments, *state, *outputs}
+        for instruction in reversed(instructions):
+            used = {*instruction.slots_read(), *instruction.slots_written()}
+            instruction.releases = sorted(used - needed_later)
+            needed_later |= used
+
+    def bind(self, arguments: list[Array], state: list[Array]) -> dict[int, Array]:
+        return dict(zip(self.arguments + self.state, arguments + state, strict=True))
+
+    def run(
+        self, backend: Primitives, arguments: list[Array], state: list[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        arrays = self.bind(arguments, state)
+        for instruction in self.instructions:
+            instruction.run(backend, arrays)
+        return [arrays[slot] for slot in self.outputs], [arrays[slot] for slot in self.state]

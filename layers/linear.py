@@ -1,0 +1,58 @@
+"""Linear."""
+
+from minitorch_ut import ops
+from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.ops.checks import check_sizes
+from minitorch_ut.core.ops.dense import check_activation
+from minitorch_ut.core.parameter import Parameter, grad_buffer
+from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.layers.fusion import Fusion
+
+
+class Linear(Layer):
+    """`activation(x @ weight + bias)`: [..., in_features] to [..., out_features].
+
+    `activation` is `None`, "relu", "gelu" (the tanh form) or "gelu_exact". `weight` is
+    [in_features, out_features]; it and `bias` start uniform within 1 / sqrt(in_features).
+    """
+
+    _fusions = frozenset({Fusion.ACTIVATION, Fusion.RESIDUAL, Fusion.COLUMNS})
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True, activation: str | None = None
+    ) -> None:
+        super().__init__()
+        check_sizes("Linear", in_features=in_features, out_features=out_features)
+        check_activation("Linear", activation)
+        bound = in_features**-0.5
+        self.weight = Parameter((ops.rand((in_features, out_features)) - 0.5) * (2 * bound))
+        self.bias = Parameter((ops.rand(out_features) - 0.5) * (2 * bound)) if bias else None
+        self.activation = activation
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        _activation: str | None = None,
+        _residual: Tensor | None = None,
+        _columns: slice | None = None,
+    ) -> Tensor:
+        weight, bias = _select(self.weight, _columns), _select(self.bias, _columns)
+        activation = _activation or self.activation
+        y, saved = ops.linear(x, weight, bias, activation=activation, residual=_residual)
+        self.save(saved, _columns)
+        return y
+
+    def backward(self, grad: Tensor) -> Tensor | None:
+        saved, columns = self.saved()
+        return ops.linear_backward(
+            grad,
+            saved,
+            weight_grad=_select(grad_buffer(self.weight), columns),
+            bias_grad=_select(grad_buffer(self.bias), columns),
+            input_grad=self.needs_input_grad,
+        )
+
+
+def _select(x: Tensor | None, columns: slice | None) -> Tensor | None:
+    return x if x is None or columns is None else x[..., columns]

@@ -1,0 +1,36 @@
+"""LayerNorm."""
+
+from minitorch_ut import ops
+from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.ops.checks import as_number, check_sizes
+from minitorch_ut.core.parameter import Parameter, grad_buffer
+from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.layers.fusion import Fusion
+
+
+class LayerNorm(Layer):
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis."""
+
+    _fusions = frozenset({Fusion.RESIDUAL_GRAD})
+
+    def __init__(self, width: int, eps: float = 1e-5, bias: bool = True) -> None:
+        super().__init__()
+        check_sizes("LayerNorm", width=width)
+        self.eps = as_number("LayerNorm", "eps", eps)
+        self.weight = Parameter(ops.ones(width))
+        self.bias = Parameter(ops.zeros(width)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        y, saved = ops.layer_norm(x, self.weight, self.bias, self.eps)
+        self.save(saved)
+        return y
+
+    def backward(self, grad: Tensor, *, _residual_grad: Tensor | None = None) -> Tensor:
+        (saved,) = self.saved()
+        return ops.layer_norm_backward(
+            grad,
+            saved,
+            weight_grad=grad_buffer(self.weight),
+            bias_grad=grad_buffer(self.bias),
+            residual_grad=_residual_grad,
+        )

@@ -1,0 +1,5 @@
+import sys
+
+from minitorch_ut.cli.main import main
+
+sys.exit(main())

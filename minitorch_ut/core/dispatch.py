@@ -1,0 +1,143 @@
+"""The one door from tensors to back ends: every op, read and upload passes through here."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minitorch_ut.backends.composite import Backend
+from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.program import Instruction, Ref
+from minitorch_ut.core import tracing
+from minitorch_ut.core.storage import Storage, tick
+from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.errors import DeviceError, OutOfMemoryError, ShapeError
+
+
+def run(
+    op: str, *args: Any, updates: Sequence[Tensor | None] = (), backend: Backend | None = None
+) -> Any:
+    """Run a back-end op on tensors, lists of tensors and plain values.
+
+    Gives its result, or a tuple of them. `updates` are the tensors that the op changes.
+    """
+    inputs = [
+        item
+        for arg in args
+        for item in (arg if type(arg) is list else (arg,))
+        if isinstance(item, Tensor)
+    ]
+    targets = [target for target in updates if target is not None]
+    backend = backend or _common_backend(op, args, inputs + targets)
+    trace = tracing.active()
+    if trace is not None:
+        for tensor in inputs:
+            trace.read(tensor._storage)
+    for target in targets:
+        if target._layout.repeats_elements:
+            raise ShapeError("cannot write to a broadcast view, whose elements share memory")
+        if trace is not None:
+            trace.write(target._storage)
+
+    with running_on(backend):
+        values = getattr(backend, op)(*[_lower(arg, native) for arg in args])
+        if type(values) is not tuple:
+            values = (values,)
+        count = len(values) - len(updates)
+        for updated, value in zip(updates, values[count:], strict=True):
+            if updated is not None:
+                storage = updated._storage
+                storage.written_at = tick()
+                if value is not None:
+                    storage.array = backend.write(storage.array, reference(updated).layout, value)
+
+    weak = bool(inputs) and all(tensor._storage.weak for tensor in inputs)
+    results = [None if x is None else Tensor._of(Storage(backend, x, weak)) for x in values[:count]]
+    if trace is not None:
+        _record(trace, op, args, results, updates)
+    return results[0] if count == 1 else tuple(results)
+
+
+class running_on:  # noqa: N801
+    """Selects the device, keeps NumPy as quiet about NaN as a GPU, and words a lack of memory."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.quiet = np.errstate(all="ignore")
+
+    def __enter__(self) -> None:
+        self.backend.activate()
+        self.quiet.__enter__()
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.quiet.__exit__(kind, error, traceback)
+        if isinstance(error, MemoryError) and not isinstance(error, OutOfMemoryError):
+            raise OutOfMemoryError(
+                f"out of memory on {self.backend.device}: {str(error).rstrip('.')}; "
+                "use a smaller batch, context or model"
+            ) from None
+
+
+def native(tensor: Tensor) -> Array:
+    storage, layout = tensor._storage, tensor._layout
+    return (
+        storage.array if layout == storage.layout else storage.backend.view(storage.array, layout)
+    )
+
+
+def reference(tensor: Tensor) -> Ref:
+    storage, layout = tensor._storage, tensor._layout
+    return Ref(storage.serial, None if layout == storage.layout else layout)
+
+
+def upload(backend: Backend, values: NDArray[Any], weak: bool = False) -> Tensor:
+    with running_on(backend):
+        tensor = Tensor._of(Storage(backend, backend.upload(values), weak))
+    # In a trace the upload is a constant, and each replay starts from a fresh copy of it.
+    return tensor if tracing.active() is None else run("copy", tensor, tensor.dtype)
+
+
+def download(tensor: Tensor) -> NDArray[Any]:
+    tracing.forbid("reading a value on the host", "return the tensor and read it outside")
+    with running_on(tensor._backend):
+        return tensor._backend.download(native(tensor))
+
+
+def _lower(arg: Any, convert: Any) -> Any:
+    if isinstance(arg, Tensor):
+        return convert(arg)
+    return [_lower(item, convert) for item in arg] if type(arg) is list else arg
+
+
+def _common_backend(op: str, args: tuple[Any, ...], tensors: list[Tensor]) -> Backend:
+    backend = tensors[0]._storage.backend
+    for tensor in tensors:
+        if tensor._storage.backend is not backend:
+            name = args[0] if op == "elementwise" else "assign" if op == "identity" else op
+            raise DeviceError(
+                f"{name}: tensors are on two devices, {backend.device} and {tensor.device}; "
+                "move one with .to(device)"
+            )
+    return backend
+
+
+def _record(
+    trace: tracing.Trace,
+    op: str,
+    args: tuple[Any, ...],
+    results: list[Tensor | None],
+    updates: Sequence[Tensor | None],
+) -> None:
+    for result in results:
+        if result is not None:
+            trace.temporaries.add(result._storage.serial)
+            trace.read(result._storage)
+    trace.instructions.append(
+        Instruction(
+            op,
+            tuple(_lower(arg, reference) for arg in args),
+            [None if result is None else result._storage.serial for result in results],
+            [None if target is None else reference(target) for target in updates],
+        )
+    )

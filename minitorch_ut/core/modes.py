@@ -1,0 +1,53 @@
+"""Switches for how the framework runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from minitorch_ut.backends import get_backend
+from minitorch_ut.backends.settings import settings
+from minitorch_ut.core import dispatch, tracing
+
+# Whether layers save for backward; `None` leaves that to the outermost layer's mode.
+_saving: ContextVar[bool | None] = ContextVar("saving", default=None)
+forced_saving = _saving.get
+
+
+def _force_saving(saving: bool) -> Iterator[None]:
+    token = _saving.set(saving)
+    try:
+        yield
+    finally:
+        _saving.reset(token)
+
+
+@contextmanager
+def no_grad() -> Iterator[None]:
+    """A context, or a decorator, in which layers save nothing for backward."""
+    yield from _force_saving(False)
+
+
+@contextmanager
+def enable_grad() -> Iterator[None]:
+    """A context, or a decorator, in which layers save for backward even in eval mode."""
+    yield from _force_saving(True)
+
+
+def deterministic(enabled: bool = True) -> None:
+    """Make runs repeat bit for bit on one machine: no float atomics, no choice made by timing."""
+    tracing.forbid("mt.deterministic")
+    settings.deterministic = bool(enabled)
+
+
+def allow_tf32(enabled: bool = True) -> None:
+    """Let float32 matmuls on a GPU round their inputs to 10 bits, for speed. Off at the start."""
+    tracing.forbid("mt.allow_tf32")
+    settings.allow_tf32 = bool(enabled)
+
+
+def synchronize(device: str = "auto") -> None:
+    """Wait until `device` has finished its queued work, as a timing must."""
+    tracing.forbid("mt.synchronize")
+    backend = get_backend(device)
+    with dispatch.running_on(backend):
+        backend.synchronize()

@@ -1,0 +1,68 @@
+"""ReLU, GELU and softmax, each with its backward."""
+
+from typing import Any
+
+from minitorch_ut.core import dispatch
+from minitorch_ut.core.ops.checks import as_gradient
+from minitorch_ut.core.ops.creation import as_floats
+from minitorch_ut.core.ops.linalg import as_matrix
+from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.core.views import as_axis
+
+
+def gelu_kind(approximate: bool) -> str:
+    return "gelu" if approximate else "gelu_exact"
+
+
+def activate(x: Any, kind: str) -> Tensor:
+    y: Tensor = dispatch.run("activation", *as_floats(kind, x), kind)
+    return y
+
+
+def activate_backward(grad: Any, x: Any, kind: str) -> Tensor:
+    (x,) = as_floats(f"{kind}_backward", x)
+    grad = as_gradient(f"{kind}_backward", grad, x, x.shape)
+    matrices = as_matrix(grad[None]), as_matrix(x[None])
+    dx: Tensor = dispatch.run("activation_backward", *matrices, kind, None, updates=[None])
+    return dx.reshape(x.shape)
+
+
+def relu(x: Any) -> Tensor:
+    return activate(x, "relu")
+
+
+def relu_backward(grad: Any, x: Any) -> Tensor:
+    """`x` is the input, or the output."""
+    return activate_backward(grad, x, "relu")
+
+
+def gelu(x: Any, approximate: bool = True) -> Tensor:
+    """x times the normal distribution function of x; `approximate` is GPT-2's tanh form."""
+    return activate(x, gelu_kind(approximate))
+
+
+def gelu_backward(grad: Any, x: Any, approximate: bool = True) -> Tensor:
+    """`x` is the input."""
+    return activate_backward(grad, x, gelu_kind(approximate))
+
+
+def softmax(x: Any, axis: int = -1) -> Tensor:
+    """A slice that is all -inf gives zeros."""
+    (x,) = as_floats("softmax", x)
+    last = x.swapaxes(as_axis(axis, x.ndim, "softmax"), -1)
+    if x.size == 0:
+        return _restore(last.copy(), axis)
+    return _restore(dispatch.run("softmax", last, x.dtype, 1.0, None, False), axis)
+
+
+def softmax_backward(grad: Any, y: Any, axis: int = -1) -> Tensor:
+    """`y` is the output."""
+    (y,) = as_floats("softmax_backward", y)
+    grad = as_gradient("softmax_backward", grad, y, y.shape)
+    axis = as_axis(axis, y.ndim, "softmax_backward")
+    dx = dispatch.run("softmax_backward", grad.swapaxes(axis, -1), y.swapaxes(axis, -1), 1.0)
+    return _restore(dx, axis)
+
+
+def _restore(x: Tensor, axis: int) -> Tensor:
+    return x if axis in (-1, x.ndim - 1) else x.swapaxes(axis, -1).copy()

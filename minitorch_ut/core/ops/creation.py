@@ -1,0 +1,203 @@
+"""Making tensors, and bringing host values to the tensors that they meet."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minitorch_ut.backends import get_backend
+from minitorch_ut.backends.composite import Backend
+from minitorch_ut.backends.contract import Scalar
+from minitorch_ut.backends.dtypes import (
+    BFLOAT16,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT32,
+    INT64,
+    INTEGERS,
+    DType,
+    as_dtype,
+    promote,
+)
+from minitorch_ut.core import dispatch, tracing
+from minitorch_ut.core.storage import Storage
+from minitorch_ut.core.tensor import DLPACK_DEVICE_TYPES, Tensor
+from minitorch_ut.core.views import ShapeLike, as_shape
+from minitorch_ut.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+
+
+def tensor(data: Any, dtype: Any = None, device: str | None = None) -> Tensor:
+    """A copy of `data`. Floats become float32 unless `dtype` says otherwise.
+
+    The device is "cpu" unless one is given, or `data` is a tensor on another.
+    """
+    if isinstance(data, Tensor):
+        default = FLOAT32 if data.dtype in FLOATS else data.dtype
+        source = data._precise()
+        converted = source.to(device, default if dtype is None else dtype)
+        return converted.copy() if converted is source else converted
+    return dispatch.upload(
+        get_backend("cpu" if device is None else device), host_array(data, dtype)
+    )
+
+
+def host_array(data: Any, dtype: Any = None, float_dtype: DType = FLOAT32) -> NDArray[Any]:
+    """`data` as a NumPy array of a dtype that tensors have."""
+    try:
+        values = np.asarray(data)
+    except ValueError as error:
+        raise ShapeError(f"cannot make a tensor: {error}") from None
+    kind = "f" if values.dtype == BFLOAT16 else values.dtype.kind
+    if kind not in "biuf":
+        raise DTypeError(f"cannot make a tensor of {type(data).__name__} ({values.dtype}) values")
+    if dtype is not None:
+        dtype = as_dtype(dtype)
+    elif kind == "f":
+        dtype = float_dtype
+    elif kind == "b" or values.dtype in INTEGERS:
+        dtype = values.dtype
+    else:
+        dtype = INT32 if values.itemsize < 4 else INT64
+    if dtype in INTEGERS and kind in "iu" and values.size and not np.can_cast(values.dtype, dtype):
+        for extreme in (values.min(), values.max()):
+            check_fits(int(extreme), dtype)
+    return values.astype(dtype, copy=False)
+
+
+def host_tensor(data: Any, backend: Backend, float_dtype: DType) -> Tensor:
+    """Host data on a device, precise enough for `float_dtype` and yet to take a float dtype."""
+    values = host_array(data, None, FLOAT64 if float_dtype == FLOAT64 else FLOAT32)
+    return dispatch.upload(backend, values, weak=True)
+
+
+def is_float(value: Tensor | Scalar) -> bool:
+    return value.dtype in FLOATS if isinstance(value, Tensor) else isinstance(value, float)
+
+
+def check_fits(value: Tensor | Scalar, dtype: DType) -> None:
+    if type(value) is int and dtype in INTEGERS:
+        limits = np.iinfo(dtype)
+        if not limits.min <= value <= limits.max:
+            raise DTypeError(f"{value} does not fit in {dtype}")
+
+
+def as_operand(value: Any, like: Tensor, op: str) -> Tensor | Scalar:
+    """A tensor or a Python scalar. Arrays and lists go to the device of `like`."""
+    if isinstance(value, Tensor | bool | int) or type(value) is float:
+        return value
+    if isinstance(value, np.generic):
+        scalar: Scalar = host_array(value, None, FLOAT64).item()
+        return scalar
+    if isinstance(value, tuple) and any(isinstance(item, Tensor) for item in value):
+        raise DTypeError(f"{op}: got a tuple of tensors; unpack it, as in `(x,) = self.saved()`")
+    if not isinstance(value, np.ndarray | list | tuple):
+        raise DTypeError(f"{op}: expected a tensor, array or number, got {type(value).__name__}")
+    return host_tensor(value, like._backend, like.dtype)
+
+
+def as_operands(op: str, *values: Any) -> list[Tensor | Scalar]:
+    """`as_operand` for each. With no tensor among them, the first becomes one on the CPU."""
+    like = next((value for value in values if isinstance(value, Tensor)), None)
+    if like is None:
+        return as_operands(op, tensor(values[0]), *values[1:])
+    return [as_operand(value, like, op) for value in values]
+
+
+def as_tensors(op: str, *values: Any) -> list[Tensor]:
+    operands = as_operands(op, *values)
+    like = next(operand for operand in operands if isinstance(operand, Tensor))
+    return [
+        x if isinstance(x, Tensor) else host_tensor(x, like._backend, like.dtype) for x in operands
+    ]
+
+
+def result_dtype(*operands: Tensor | Scalar) -> DType:
+    """The widest dtype, where scalars and host floats yield to the float tensors present."""
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    floats = [x.dtype for x in tensors if x.dtype in FLOATS and not x._storage.weak]
+    if floats:
+        return promote(*floats)
+    dtypes = [x.dtype for x in tensors]
+    if FLOATS.isdisjoint(dtypes) and any(type(x) is float for x in operands):
+        return FLOAT32
+    if not dtypes or (promote(*dtypes).kind == "b" and any(type(x) is int for x in operands)):
+        return np.dtype(bool) if all(type(x) is bool for x in operands) else INT64
+    return promote(*dtypes)
+
+
+def as_floats(op: str, *values: Any) -> list[Any]:
+    """Float tensors of one dtype, the widest among them. `None`s pass through."""
+    tensors = as_tensors(op, *(value for value in values if value is not None))
+    for x in tensors:
+        if x.dtype not in FLOATS:
+            raise DTypeError(f"{op}: needs floats, got {x.dtype}; convert with .astype('float32')")
+    dtype = result_dtype(*tensors)
+    converted = (x.astype(dtype) for x in tensors)
+    return [None if value is None else next(converted) for value in values]
+
+
+def as_indices(op: str, what: str, ids: Any, like: Tensor) -> Tensor:
+    _, ids = as_tensors(op, like, ids)
+    if ids.dtype not in INTEGERS:
+        raise DTypeError(f"{op}: {what} must be integers, got {ids.dtype}")
+    indices: Tensor = ids
+    return indices
+
+
+def from_dlpack(source: Any) -> Tensor:
+    """A tensor that shares the memory of another library's array. A read-only one is copied."""
+    tracing.forbid("sharing memory with another library")
+    if not hasattr(source, "__dlpack_device__"):
+        raise DTypeError(f"from_dlpack: a {type(source).__name__} does not support DLPack")
+    device_type, index = source.__dlpack_device__()
+    kind = {number: name for name, number in DLPACK_DEVICE_TYPES.items()}.get(device_type)
+    if kind is None:
+        raise DeviceError(f"from_dlpack: DLPack device type {int(device_type)} is not supported")
+    backend = get_backend(f"{kind}:{index}" if index else kind)
+    with dispatch.running_on(backend):
+        array = backend.from_dlpack(source)
+    as_dtype(backend.dtype_of(array))
+    return Tensor._of(Storage(backend, array))
+
+
+def full(shape: ShapeLike, fill_value: Any, dtype: Any = None, device: str = "cpu") -> Tensor:
+    if isinstance(fill_value, Tensor):
+        return tensor(fill_value, dtype, device).broadcast_to(shape).copy()
+    value = host_array(fill_value, dtype)
+    if value.ndim:
+        raise ShapeError(f"full: fill_value must be one number, got shape {value.shape}")
+    filled: Tensor = dispatch.run(
+        "full", as_shape(shape), value.item(), value.dtype, backend=get_backend(device)
+    )
+    return filled
+
+
+def zeros(shape: ShapeLike, dtype: Any = "float32", device: str = "cpu") -> Tensor:
+    return full(shape, 0, as_dtype(dtype), device)
+
+
+def ones(shape: ShapeLike, dtype: Any = "float32", device: str = "cpu") -> Tensor:
+    return full(shape, 1, as_dtype(dtype), device)
+
+
+def full_like(x: Tensor, fill_value: Any, dtype: Any = None) -> Tensor:
+    (x,) = as_tensors("full_like", x)
+    return full(x.shape, fill_value, x.dtype if dtype is None else dtype, x.device)
+
+
+def zeros_like(x: Tensor, dtype: Any = None) -> Tensor:
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: Tensor, dtype: Any = None) -> Tensor:
+    return full_like(x, 1, dtype)
+
+
+def arange(
+    start: float, stop: float | None = None, step: float = 1, dtype: Any = None, device: str = "cpu"
+) -> Tensor:
+    if step == 0 or not all(math.isfinite(x) for x in (start, stop or 0, step)):
+        raise ArgumentError(f"arange: cannot count from {start} to {stop} in steps of {step}")
+    return tensor(np.arange(start, stop, step), dtype, device)

@@ -1,0 +1,103 @@
+"""The ops of Linear and Embedding."""
+
+from typing import Any, NamedTuple
+
+from minitorch_ut.core import dispatch
+from minitorch_ut.core.ops.checks import as_gradient, check_buffer, check_shape, check_width
+from minitorch_ut.core.ops.creation import as_floats, as_tensors
+from minitorch_ut.core.ops.indexing import add_to_rows, gather_rows
+from minitorch_ut.core.ops.linalg import as_matrix
+from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.errors import ArgumentError, ShapeError
+
+ACTIVATIONS = ("relu", "gelu", "gelu_exact")
+
+
+class LinearSaved(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    activation: str | None
+    # The activation's input; for ReLU its output, which has the same signs.
+    activated: Tensor | None
+
+
+def check_activation(owner: str, activation: Any) -> None:
+    if activation is not None and activation not in ACTIVATIONS:
+        choices = ", ".join(map(repr, ACTIVATIONS))
+        raise ArgumentError(f"{owner}: activation must be None, {choices}; got {activation!r}")
+
+
+def linear(
+    x: Any, weight: Any, bias: Any = None, *, activation: str | None = None, residual: Any = None
+) -> tuple[Tensor, LinearSaved]:
+    """`activation(x @ weight + bias) + residual`, for x [..., in] and weight [in, out]."""
+    x, weight, bias, residual = as_floats("linear", x, weight, bias, residual)
+    check_activation("linear", activation)
+    if weight.ndim != 2:
+        raise ShapeError(f"linear: weight has shape {weight.shape}, expected [in, out]")
+    check_width("linear", x, len(weight))
+    check_shape("linear", "bias", bias, weight.shape[1:])
+    shape = x.shape[:-1] + weight.shape[1:]
+    check_residual(residual, shape)
+    # A matmul adds its extra operand before the activation, not after.
+    seed = None if residual is None or activation else as_matrix(residual)
+    y, activated = dispatch.run("linear", as_matrix(x), weight, bias, activation, seed)
+    saved = LinearSaved(x, weight, activation, y if activation == "relu" else activated)
+    y = y.reshape(shape)
+    return y + residual if residual is not None and activation else y, saved
+
+
+def linear_backward(
+    grad: Any,
+    saved: LinearSaved,
+    *,
+    weight_grad: Tensor | None = None,
+    bias_grad: Tensor | None = None,
+    input_grad: bool = True,
+) -> Tensor | None:
+    """Adds to the gradient buffers given, and returns the input's gradient if it is wanted."""
+    x, weight, activation, activated = saved
+    rows = as_matrix(as_gradient("linear_backward", grad, x, x.shape[:-1] + weight.shape[1:]))
+    check_buffer("linear_backward", "weight_grad", weight_grad, weight.shape)
+    check_buffer("linear_backward", "bias_grad", bias_grad, weight.shape[1:])
+    if activation is not None:
+        rows = dispatch.run(
+            "activation_backward", rows, activated, activation, bias_grad, updates=[bias_grad]
+        )
+    elif bias_grad is not None:
+        accumulate_rows(bias_grad, rows)
+    if weight_grad is not None:
+        dispatch.run("accumulate_matmul", weight_grad, as_matrix(x).T, rows, updates=[weight_grad])
+    if not input_grad:
+        return None
+    dx: Tensor = dispatch.run("matmul", rows, weight.T, x.dtype)
+    return dx.reshape(x.shape)
+
+
+def accumulate_rows(total: Tensor, rows: Tensor) -> None:
+    """`total += rows.sum(0)`, summed in the precision of `total`."""
+    dispatch.run("accumulate_rows", total, rows, updates=[total])
+
+
+def check_residual(residual: Tensor | None, shape: tuple[int, ...]) -> None:
+    if residual is not None and residual.shape != shape:
+        raise ShapeError(
+            f"a residual connection needs equal shapes, but it adds {residual.shape} to {shape}"
+        )
+
+
+def embedding(table: Any, ids: Any) -> Tensor:
+    """The rows `ids` of `table` [count, width]."""
+    table, ids = as_tensors("embedding", table, ids)
+    if table.ndim != 2:
+        raise ShapeError(f"embedding: the table has shape {table.shape}, expected [count, width]")
+    return gather_rows(table, ids, "embedding", "id")
+
+
+def embedding_backward(grad: Any, ids: Any, table_grad: Tensor) -> None:
+    """Adds to `table_grad`. Ids have no gradient."""
+    check_buffer("embedding_backward", "table_grad", table_grad, getattr(table_grad, "shape", ()))
+    if table_grad.ndim != 2:
+        raise ShapeError(f"embedding_backward: table_grad has shape {table_grad.shape}, not 2 axes")
+    (grad,) = as_floats("embedding_backward", as_tensors("embedding_backward", table_grad, grad)[1])
+    add_to_rows(table_grad, ids, grad, "embedding_backward", "id")

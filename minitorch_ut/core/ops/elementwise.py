@@ -1,0 +1,114 @@
+"""Element-wise ops. They broadcast as NumPy's do, and pass NaN on."""
+
+from typing import Any
+
+from minitorch_ut.backends.dtypes import BOOL, FLOAT32, FLOATS, DType
+from minitorch_ut.core import dispatch
+from minitorch_ut.core.ops.creation import as_operands, check_fits, result_dtype
+from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.core.views import broadcast_shapes
+from minitorch_ut.errors import DTypeError
+
+COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
+TESTS = {"isnan", "isfinite"}
+BITWISE = {"bitwise_and", "bitwise_or", "bitwise_xor", "invert"}
+FLOAT_VALUED = {"divide", "exp", "log", "sqrt", "tanh", "sigmoid", "sin", "cos", "erf"} | TESTS
+OF_BOOLEANS = COMPARISONS | BITWISE | {"maximum", "minimum", "multiply"}
+
+
+def apply(op: str, *values: Any) -> Tensor:
+    operands = as_operands(op, *values)
+    dtype = result_dtype(*operands)
+    if op in FLOAT_VALUED and dtype not in FLOATS:
+        dtype = FLOAT32
+    elif op in BITWISE and dtype in FLOATS:
+        raise DTypeError(f"{op}: needs booleans or integers, got {dtype}")
+    elif dtype == BOOL and op not in OF_BOOLEANS:
+        raise DTypeError(f"{op}: needs numbers, got booleans; use &, | and ~, or .astype first")
+    elif op == "power" and dtype not in FLOATS and not (type(values[1]) is int and values[1] >= 0):
+        raise DTypeError("power: an integer's exponent must be a Python int of 0 or more")
+    return _run(op, operands, dtype, BOOL if op in COMPARISONS or op in TESTS else dtype)
+
+
+def _run(op: str, operands: list[Any], dtype: DType, out_dtype: DType) -> Tensor:
+    broadcast_shapes(op, *(x.shape for x in operands if isinstance(x, Tensor)))
+    for operand in operands:
+        check_fits(operand, dtype)
+    result: Tensor = dispatch.run("elementwise", op, operands, dtype, out_dtype)
+    return result
+
+
+def where(condition: Any, a: Any, b: Any) -> Tensor:
+    # The choices go first, so that host values take their precision from them.
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        a, b, condition = as_operands("where", a, b, condition)
+    else:
+        condition, a, b = as_operands("where", condition, a, b)
+    if result_dtype(condition) != BOOL:
+        raise DTypeError(f"where: the condition must be booleans, got {result_dtype(condition)}")
+    dtype = result_dtype(a, b)
+    return _run("where", [condition, a, b], dtype, dtype)
+
+
+def clip(x: Any, low: Any = None, high: Any = None) -> Tensor:
+    if low is None and high is None:
+        return maximum(x, x)
+    if low is None or high is None:
+        return maximum(x, low) if high is None else minimum(x, high)
+    return minimum(maximum(x, low), high)
+
+
+def maximum(a: Any, b: Any) -> Tensor:
+    return apply("maximum", a, b)
+
+
+def minimum(a: Any, b: Any) -> Tensor:
+    return apply("minimum", a, b)
+
+
+def abs(x: Any) -> Tensor:
+    return apply("absolute", x)
+
+
+def sign(x: Any) -> Tensor:
+    return apply("sign", x)
+
+
+def exp(x: Any) -> Tensor:
+    return apply("exp", x)
+
+
+def log(x: Any) -> Tensor:
+    return apply("log", x)
+
+
+def sqrt(x: Any) -> Tensor:
+    return apply("sqrt", x)
+
+
+def sin(x: Any) -> Tensor:
+    return apply("sin", x)
+
+
+def cos(x: Any) -> Tensor:
+    return apply("cos", x)
+
+
+def tanh(x: Any) -> Tensor:
+    return apply("tanh", x)
+
+
+def sigmoid(x: Any) -> Tensor:
+    return apply("sigmoid", x)
+
+
+def erf(x: Any) -> Tensor:
+    return apply("erf", x)
+
+
+def isnan(x: Any) -> Tensor:
+    return apply("isnan", x)
+
+
+def isfinite(x: Any) -> Tensor:
+    return apply("isfinite", x)

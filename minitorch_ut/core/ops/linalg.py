@@ -1,0 +1,34 @@
+"""Matrix products."""
+
+import math
+from typing import Any
+
+from minitorch_ut.core import dispatch
+from minitorch_ut.core.ops.creation import as_floats
+from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.core.views import broadcast_shapes
+from minitorch_ut.errors import ShapeError
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    """One row for each index of the leading axes."""
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def matmul(a: Any, b: Any) -> Tensor:
+    """NumPy's `a @ b`. Transposed, sliced and broadcast matrices are read where they lie."""
+    a, b = as_floats("matmul", a, b)
+    if a.ndim == 0 or b.ndim == 0 or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise ShapeError(f"matmul: the inner lengths of {a.shape} and {b.shape} must be equal")
+    if b.ndim == 1:
+        return matmul(a, b[:, None])[..., 0]
+    if a.ndim == 1:
+        return matmul(a[None], b)[..., 0, :]
+    batch = broadcast_shapes("matmul (batch axes)", a.shape[:-2], b.shape[:-2])
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    if b.ndim == 2 and a._layout.is_packed:
+        a = as_matrix(a)
+    else:
+        a, b = a.broadcast_to(batch + a.shape[-2:]), b.broadcast_to(batch + b.shape[-2:])
+    product: Tensor = dispatch.run("matmul", a, b, a.dtype)
+    return product.reshape(shape)

@@ -1,0 +1,72 @@
+"""Joining, splitting and rearranging tensors."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from minitorch_ut.core import dispatch
+from minitorch_ut.core.ops.creation import as_tensors, result_dtype
+from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.core.views import ShapeLike, as_axis, as_ints
+from minitorch_ut.errors import ShapeError
+
+
+def _parts(op: str, tensors: Sequence[Any]) -> list[Tensor]:
+    if len(tensors) == 0:
+        raise ShapeError(f"{op}: needs at least one tensor")
+    return as_tensors(op, *tensors)
+
+
+def concatenate(tensors: Sequence[Any], axis: int = 0) -> Tensor:
+    parts = _parts("concatenate", tensors)
+    axis = as_axis(axis, parts[0].ndim, "concatenate")
+    if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
+        shapes = ", ".join(str(part.shape) for part in parts)
+        raise ShapeError(f"concatenate: shapes may differ only along axis {axis}, got {shapes}")
+    joined: Tensor = dispatch.run("concatenate", parts, axis, result_dtype(*parts))
+    return joined
+
+
+def stack(tensors: Sequence[Any], axis: int = 0) -> Tensor:
+    parts = _parts("stack", tensors)
+    if len({part.shape for part in parts}) > 1:
+        shapes = ", ".join(str(part.shape) for part in parts)
+        raise ShapeError(f"stack: shapes must be equal, got {shapes}")
+    return concatenate([expand_dims(part, axis) for part in parts], axis)
+
+
+def split(x: Any, indices_or_sections: ShapeLike, axis: int = 0) -> list[Tensor]:
+    """Views of that many equal parts, or of the parts between those indices."""
+    (x,) = as_tensors("split", x)
+    axis = as_axis(axis, x.ndim, "split")
+    length, cuts = x.shape[axis], as_ints(indices_or_sections, "split: sections")
+    if not isinstance(indices_or_sections, tuple | list):
+        (count,) = cuts
+        if count < 1 or length % count:
+            raise ShapeError(f"split: an axis of {length} does not make {count} equal parts")
+        cuts = tuple(length // count * part for part in range(1, count))
+    before = (slice(None),) * axis
+    return [x[*before, start:stop] for start, stop in itertools.pairwise((0, *cuts, length))]
+
+
+def expand_dims(x: Any, axis: int) -> Tensor:
+    (x,) = as_tensors("expand_dims", x)
+    expanded: Tensor = x[*(slice(None),) * as_axis(axis, x.ndim + 1, "expand_dims"), None]
+    return expanded
+
+
+def reshape(x: Any, shape: ShapeLike) -> Tensor:
+    return as_tensors("reshape", x)[0].reshape(shape)
+
+
+def transpose(x: Any, axes: Sequence[int] | None = None) -> Tensor:
+    (tensor,) = as_tensors("transpose", x)
+    return tensor.T if axes is None else tensor.transpose(axes)
+
+
+def swapaxes(x: Any, first: int, second: int) -> Tensor:
+    return as_tensors("swapaxes", x)[0].swapaxes(first, second)
+
+
+def broadcast_to(x: Any, shape: ShapeLike) -> Tensor:
+    return as_tensors("broadcast_to", x)[0].broadcast_to(shape)

@@ -1,0 +1,150 @@
+"""Parameter and Buffer: the tensors that a Module owns."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from minitorch_ut.backends.composite import Backend
+from minitorch_ut.backends.dtypes import FLOAT32, FLOATS, DType, arithmetic_dtype
+from minitorch_ut.core import tracing
+from minitorch_ut.core.ops import creation
+from minitorch_ut.core.storage import Storage, tick
+from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.errors import DTypeError, ShapeError
+
+
+class Structure:
+    """When any module's members, modes or devices last changed, so that capture can look again."""
+
+    changed_at = 0
+
+    @staticmethod
+    def touch() -> None:
+        Structure.changed_at = tick()
+
+
+class Owned(Tensor):
+    """A tensor that keeps its identity when it moves, and float32 values behind bfloat16 ones."""
+
+    __slots__ = ()
+
+    def _hold(self, storage: Storage) -> None:
+        self._storage, self._layout = storage, storage.layout
+
+    def _storages(self) -> list[Storage]:
+        """Everything that writing to this may change."""
+        master = self._storage.master
+        return [self._storage] if master is None else [self._storage, master]
+
+    def _prepare_move(self, backend: Backend | None, dtype: DType | None) -> Callable[[], None]:
+        """Copy the values, and give a function that adopts the copies and cannot fail."""
+        dtype = dtype if dtype is not None and self.dtype in FLOATS else self.dtype
+        backend = backend or self._backend
+        if backend is self._backend and dtype == self.dtype:
+            return lambda: None
+        precise = self._precise().to(backend.device, arithmetic_dtype(dtype))
+        storage = _with_master(precise, dtype)
+        return lambda: self._hold(storage)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = object.__new__(type(self))
+        twin._hold(_with_master(self._precise().copy(), self.dtype))
+        return twin
+
+
+def _with_master(precise: Tensor, dtype: DType) -> Storage:
+    storage = precise.astype(dtype)._storage
+    if storage is not precise._storage:
+        storage.master = precise._storage
+    return storage
+
+
+def _initial_storage(data: Any, dtype: Any) -> Storage:
+    tracing.forbid("making a Parameter or a Buffer")
+    if isinstance(data, Tensor) and data.dtype in FLOATS:
+        return _with_master(creation.tensor(data, arithmetic_dtype(data.dtype)), data.dtype)
+    return creation.tensor(data, dtype)._storage
+
+
+class Buffer(Owned):
+    """A tensor that its module stores and moves, but does not train. It copies `data`."""
+
+    __slots__ = ()
+
+    def __init__(self, data: Any) -> None:
+        self._hold(_initial_storage(data, None))
+
+
+class Parameter(Owned):
+    """A trained tensor, with a gradient buffer of its shape. It copies `data`."""
+
+    __slots__ = ("_frozen", "_grad")
+
+    def __init__(self, data: Any) -> None:
+        self._hold(_initial_storage(data, FLOAT32))
+        self._frozen = False
+        # Made on first use, so that a model on its way to a GPU never fills one on the host.
+        self._grad: Tensor | None = None
+
+    @property
+    def grad(self) -> Tensor:
+        """The sum of the gradients since the last step: float32, or float64 for float64 weights."""
+        if self._grad is None:
+            with tracing.recording(None):
+                self._grad = creation.zeros_like(self._precise())
+        return self._grad
+
+    @grad.setter
+    def grad(self, values: Any) -> None:
+        if values is None:
+            raise DTypeError("a gradient buffer is never dropped; clear it with zero_grad()")
+        if values is not self._grad:
+            self.grad.assign(values)
+
+    @property
+    def frozen(self) -> bool:
+        """A frozen parameter gets no gradient and no update."""
+        return self._frozen
+
+    @frozen.setter
+    def frozen(self, frozen: bool) -> None:
+        tracing.forbid("freezing or unfreezing")
+        self._frozen = bool(frozen)
+        Structure.touch()
+
+    def accumulate(self, gradient: Any) -> None:
+        """Add `gradient`, of exactly this shape, to `.grad`; nothing, if this is frozen."""
+        _, gradient = creation.as_tensors("accumulate", self._precise(), gradient)
+        if gradient.shape != self.shape:
+            raise ShapeError(
+                f"accumulate: the gradient has shape {gradient.shape}, but the parameter has "
+                f"{self.shape}; sum a broadcast one with .sum_to(parameter.shape)"
+            )
+        if not self._frozen:
+            self.grad += gradient
+
+    def _storages(self) -> list[Storage]:
+        return [*super()._storages(), self.grad._storage]
+
+    def _prepare_move(self, backend: Backend | None, dtype: DType | None) -> Callable[[], None]:
+        move_values = super()._prepare_move(backend, dtype)
+        grad = self._grad
+        if grad is not None:
+            device = None if backend is None else backend.device
+            grad = grad.to(device, None if dtype is None else arithmetic_dtype(dtype))
+
+        def move() -> None:
+            move_values()
+            self._grad = grad
+
+        return move
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = super().__deepcopy__(memo)
+        twin._frozen = self._frozen
+        twin._grad = None if self._grad is None else self._grad.copy()
+        return twin
+
+
+def grad_buffer(parameter: Parameter | None) -> Tensor | None:
+    """Where an op should add this parameter's gradient, if anywhere."""
+    return None if parameter is None or parameter.frozen else parameter.grad

@@ -1,0 +1,26 @@
+"""The holder through which every tensor reads and writes its memory."""
+
+import itertools
+
+from minitorch_ut.backends.composite import Backend
+from minitorch_ut.backends.contract import Array
+
+# Counts creations and writes, so that "was this written since then?" is one comparison.
+tick = itertools.count().__next__
+
+
+class Storage:
+    """One native array. Views share the holder, so a back end may replace the array on a write."""
+
+    __slots__ = ("array", "backend", "dtype", "layout", "master", "serial", "weak", "written_at")
+
+    def __init__(self, backend: Backend, array: Array, weak: bool = False) -> None:
+        self.backend = backend
+        self.array = array
+        self.dtype = backend.dtype_of(array)
+        self.layout = backend.layout_of(array)
+        self.serial = self.written_at = tick()
+        # The float32 values behind a bfloat16 Parameter or Buffer.
+        self.master: Storage | None = None
+        # A host value (a NumPy array, or a captured float): it takes the float dtype it meets.
+        self.weak = weak

@@ -1,0 +1,315 @@
+"""Tensor: a strided view of a storage on one device."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minitorch_ut.backends import get_backend
+from minitorch_ut.backends.composite import Backend
+from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, FLOATS, DType, as_dtype
+from minitorch_ut.backends.layout import Layout, Shape
+from minitorch_ut.core import tracing, views
+from minitorch_ut.core.storage import Storage
+from minitorch_ut.core.views import ShapeLike
+from minitorch_ut.errors import DTypeError, ShapeError
+
+DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
+Operator = Callable[["Tensor", Any], "Tensor"]
+
+
+def _operators(op: str) -> tuple[Operator, Operator, Operator]:
+    """The plain, reflected and in-place forms of one binary operator."""
+
+    def plain(self: "Tensor", other: Any) -> "Tensor":
+        return elementwise.apply(op, self, other)
+
+    def reflected(self: "Tensor", other: Any) -> "Tensor":
+        return elementwise.apply(op, other, self)
+
+    def in_place(self: "Tensor", other: Any) -> "Tensor":
+        self.assign(elementwise.apply(op, self._precise(), other))
+        return self
+
+    return plain, reflected, in_place
+
+
+class Tensor:
+    """An array on one device. Make one with `mt.tensor`, or with `ops.zeros` and its kin."""
+
+    __slots__ = ("__weakref__", "_layout", "_storage")
+    _storage: Storage
+    _layout: Layout
+    # Makes `array * tensor` call the tensor's operator.
+    __array_priority__ = 100
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise DTypeError("make a Tensor with mt.tensor(data)")
+
+    @staticmethod
+    def _of(storage: Storage, layout: Layout | None = None) -> "Tensor":
+        tensor = object.__new__(Tensor)
+        tensor._storage, tensor._layout = storage, layout or storage.layout
+        return tensor
+
+    def _view(self, layout: Layout) -> "Tensor":
+        return Tensor._of(self._storage, layout)
+
+    def _precise(self) -> "Tensor":
+        """The float32 master values, if this is a bfloat16 Parameter or a view of one."""
+        master = self._storage.master
+        return self if master is None else Tensor._of(master, self._layout)
+
+    @property
+    def _backend(self) -> Backend:
+        return self._storage.backend
+
+    @property
+    def shape(self) -> Shape:
+        return self._layout.shape
+
+    @property
+    def strides(self) -> Shape:
+        """In elements."""
+        return self._layout.strides
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    @property
+    def size(self) -> int:
+        return self._layout.size
+
+    @property
+    def dtype(self) -> DType:
+        """A NumPy dtype, which also equals its name: `x.dtype == "bfloat16"`."""
+        return self._storage.dtype
+
+    @property
+    def device(self) -> str:
+        return self._storage.backend.device
+
+    # Reading on the host
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy of the current values, with bfloat16 widened to float32."""
+        values = dispatch.download(self._precise())
+        return values.astype(FLOAT32) if values.dtype == BFLOAT16 else values
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ShapeError(f"only a tensor of one element is a number; this has {self.shape}")
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a tensor reaches NumPy as a copy; use np.from_dlpack to share it")
+        return np.asarray(self.numpy(), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        start = f"{type(self).__name__}("
+        if tracing.active() is None:
+            values = np.array2string(self.numpy(), separator=", ", prefix=start)
+        else:
+            values = f"shape={self.shape}"
+        return f"{start}{values}, dtype={self.dtype}, device={self.device})"
+
+    def __dlpack__(self, **options: Any) -> Any:
+        tracing.forbid("sharing memory with another library")
+        with dispatch.running_on(self._backend):
+            return self._backend.to_dlpack(dispatch.native(self), options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        kind, _, index = self.device.partition(":")
+        return DLPACK_DEVICE_TYPES[kind], int(index or 0)
+
+    # Copies and writes
+
+    def copy(self) -> "Tensor":
+        """A packed copy."""
+        copied: Tensor = dispatch.run("copy", self, self.dtype)
+        return copied
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = copy.copy(self)
+        packed = self.copy()
+        twin._storage, twin._layout = packed._storage, packed._layout
+        return twin
+
+    def astype(self, dtype: Any) -> "Tensor":
+        """In `dtype`; itself, if it is so already."""
+        dtype = as_dtype(dtype)
+        if dtype == self.dtype and not self._storage.weak:
+            return self
+        converted: Tensor = dispatch.run("copy", self, dtype)
+        converted._storage.weak = False
+        return converted
+
+    def to(self, device: str | None = None, dtype: Any = None) -> "Tensor":
+        """On `device` and in `dtype`; itself, if it is so already."""
+        moved = self
+        if device is not None and (backend := get_backend(device)) is not self._backend:
+            tracing.forbid("moving a tensor between devices", "pass device= where it is made")
+            moved = dispatch.upload(backend, dispatch.download(self))
+        return moved if dtype is None else moved.astype(dtype)
+
+    def assign(self, values: Any) -> None:
+        """Overwrite every element with `values`, which broadcast to this shape."""
+        values = creation.as_operand(values, self._precise(), "assign")
+        if isinstance(values, Tensor):
+            if not views.broadcasts_to(values.shape, self.shape):
+                raise ShapeError(f"cannot assign values of shape {values.shape} to {self.shape}")
+            values = values._precise()
+            if values._storage is self._precise()._storage:
+                values = values.copy()
+        if self.dtype not in FLOATS and creation.is_float(values):
+            raise DTypeError(f"cannot assign floats to a {self.dtype} tensor; use .astype first")
+        creation.check_fits(values, self.dtype)
+        dispatch.run("identity", values, updates=[self._precise()])
+        if self._storage.master is not None:
+            dispatch.run("identity", self._precise(), updates=[self])
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        self._view(views.index(self._layout, key)).assign(values)
+
+    # Views
+
+    def __getitem__(self, key: Any) -> "Tensor":
+        """A view; but integer ids alone, as in `table[ids]`, gather a copy."""
+        if isinstance(key, Tensor | np.ndarray | list):
+            return indexing.take(self, key)
+        return self._view(views.index(self._layout, key))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise DTypeError("a tensor of no axes has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[row] for row in range(len(self)))
+
+    def reshape(self, *shape: ShapeLike) -> "Tensor":
+        """A view where the strides allow one, as they do for packed data; else a copy."""
+        wanted = views.as_ints(shape[0] if len(shape) == 1 else shape, "a shape")
+        resolved = views.resolve_shape(self.shape, wanted)
+        layout = views.reshape(self._layout, resolved)
+        return self.copy().reshape(resolved) if layout is None else self._view(layout)
+
+    def transpose(self, *axes: ShapeLike) -> "Tensor":
+        """NumPy's: the axes in this order, or reversed."""
+        if not axes:
+            return self.T
+        given: Any = axes[0] if len(axes) == 1 else axes
+        order = views.as_axes(given, self.ndim, "transpose")
+        if len(order) != self.ndim:
+            raise ShapeError(
+                f"transpose: needs an order for all {self.ndim} axes, got {order}; "
+                "swapaxes exchanges two"
+            )
+        return self._view(views.permute(self._layout, order))
+
+    def swapaxes(self, first: int, second: int) -> "Tensor":
+        order = list(range(self.ndim))
+        first, second = (views.as_axis(axis, self.ndim, "swapaxes") for axis in (first, second))
+        order[first], order[second] = second, first
+        return self._view(views.permute(self._layout, order))
+
+    @property
+    def T(self) -> "Tensor":  # noqa: N802
+        return self._view(views.permute(self._layout, range(self.ndim)[::-1]))
+
+    def broadcast_to(self, shape: ShapeLike) -> "Tensor":
+        return self._view(views.broadcast(self._layout, views.as_shape(shape)))
+
+    # Reductions
+
+    def sum(self, axis: ShapeLike | None = None, keepdims: bool = False) -> "Tensor":
+        return reductions.sum(self, axis, keepdims)
+
+    def mean(self, axis: ShapeLike | None = None, keepdims: bool = False) -> "Tensor":
+        return reductions.mean(self, axis, keepdims)
+
+    def var(self, axis: ShapeLike | None = None, keepdims: bool = False) -> "Tensor":
+        return reductions.var(self, axis, keepdims)
+
+    def max(self, axis: ShapeLike | None = None, keepdims: bool = False) -> "Tensor":
+        return reductions.max(self, axis, keepdims)
+
+    def min(self, axis: ShapeLike | None = None, keepdims: bool = False) -> "Tensor":
+        return reductions.min(self, axis, keepdims)
+
+    def any(self, axis: ShapeLike | None = None, keepdims: bool = False) -> "Tensor":
+        return reductions.any(self, axis, keepdims)
+
+    def all(self, axis: ShapeLike | None = None, keepdims: bool = False) -> "Tensor":
+        return reductions.all(self, axis, keepdims)
+
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> "Tensor":
+        return reductions.argmax(self, axis, keepdims)
+
+    def argmin(self, axis: int | None = None, keepdims: bool = False) -> "Tensor":
+        return reductions.argmin(self, axis, keepdims)
+
+    def sum_to(self, shape: ShapeLike) -> "Tensor":
+        """The backward of broadcasting from `shape`."""
+        return reductions.sum_to(self, shape)
+
+    # Operators
+
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("power")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lt__, __le__ = _operators("less")[0], _operators("less_equal")[0]
+    __gt__, __ge__ = _operators("greater")[0], _operators("greater_equal")[0]
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: Any) -> Any:
+        return NotImplemented if other is None else elementwise.apply("equal", self, other)
+
+    def __ne__(self, other: Any) -> Any:
+        return NotImplemented if other is None else elementwise.apply("not_equal", self, other)
+
+    def __neg__(self) -> "Tensor":
+        return elementwise.apply("negative", self)
+
+    def __abs__(self) -> "Tensor":
+        return elementwise.apply("absolute", self)
+
+    def __invert__(self) -> "Tensor":
+        return elementwise.apply("invert", self)
+
+    def __matmul__(self, other: Any) -> "Tensor":
+        return linalg.matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> "Tensor":
+        return linalg.matmul(other, self)
+
+
+# Last, because these need the class above, and its methods need them.
+from minitorch_ut.core import dispatch  # noqa: E402
+from minitorch_ut.core.ops import creation, elementwise, indexing, linalg, reductions  # noqa: E402

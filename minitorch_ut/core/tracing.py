@@ -1,0 +1,75 @@
+"""The record of one call of a captured function, and the rules for what it may do."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from minitorch_ut.backends.composite import Backend
+from minitorch_ut.backends.program import Instruction
+from minitorch_ut.core.storage import Storage, tick
+from minitorch_ut.errors import CaptureError
+
+
+class Trace:
+    def __init__(self, backend: Backend, declared: Iterable[Storage]) -> None:
+        self.backend = backend
+        self.started_at = tick()
+        self.declared = {storage.serial for storage in declared}
+        self.instructions: list[Instruction] = []
+        # Serial numbers, not storages: holding temporaries would keep their memory from the pool.
+        self.arguments: list[int] = []
+        self.temporaries: set[int] = set()
+        # What existed before the call and is used by it.
+        self.state: dict[int, Storage] = {}
+        self.written: dict[int, Storage] = {}
+        # The layers that were called directly, whose modes the record depends on.
+        self.layers: list[Any] = []
+        # Host-side checks to repeat before each replay.
+        self.checks: list[Callable[[], None]] = []
+
+    def read(self, storage: Storage) -> None:
+        if storage.backend is not self.backend:
+            raise CaptureError(
+                f"a captured function runs on one device, {self.backend.device}, but this one "
+                f"uses a tensor on {storage.backend.device}; pass device= where it is made"
+            )
+        if storage.serial not in self.temporaries and storage.serial not in self.arguments:
+            self.state[storage.serial] = storage
+
+    def write(self, storage: Storage) -> None:
+        if storage.serial in self.temporaries:
+            return
+        if storage.serial not in self.declared:
+            raise CaptureError(
+                f"a captured function wrote to undeclared state (a tensor of shape "
+                f"{storage.layout.shape}); list it, or the module or optimizer that holds it, "
+                "in mt.capture(...)"
+            )
+        self.read(storage)
+        self.written[storage.serial] = storage
+
+
+_active: ContextVar[Trace | None] = ContextVar("trace", default=None)
+active = _active.get
+
+
+@contextmanager
+def recording(trace: Trace | None) -> Iterator[None]:
+    """With `None`, pauses the trace, for set-up that must not be replayed."""
+    token = _active.set(trace)
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+def forbid(action: str, cure: str = "do that outside it") -> None:
+    if active() is not None:
+        raise CaptureError(f"{action} inside a captured function cannot be replayed; {cure}")
+
+
+def check_now_and_on_replay(check: Callable[[], None]) -> None:
+    check()
+    if (trace := active()) is not None:
+        trace.checks.append(check)

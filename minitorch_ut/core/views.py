@@ -1,0 +1,140 @@
+"""The arithmetic of views: each function maps a layout to another over the same memory."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minitorch_ut.backends.layout import Layout, Shape, packed
+from minitorch_ut.errors import DTypeError, IndexRangeError, ShapeError
+
+ShapeLike = int | Sequence[int]
+
+
+def as_ints(values: Any, what: str) -> Shape:
+    try:
+        return tuple(map(operator.index, values if isinstance(values, tuple | list) else (values,)))
+    except TypeError:
+        raise DTypeError(f"{what} must be integers, got {values!r}") from None
+
+
+def as_shape(shape: ShapeLike) -> Shape:
+    lengths = as_ints(shape, "a shape")
+    if any(length < 0 for length in lengths):
+        raise ShapeError(f"a shape cannot have a negative length, got {lengths}")
+    return lengths
+
+
+def as_axes(axes: ShapeLike, ndim: int, op: str) -> Shape:
+    given = as_ints(axes, f"{op}: axes")
+    for axis in given:
+        if not -ndim <= axis < ndim:
+            raise ShapeError(f"{op}: axis {axis} is out of range for a tensor of {ndim} axes")
+    resolved = tuple(axis % ndim for axis in given)
+    if len(set(resolved)) < len(resolved):
+        raise ShapeError(f"{op}: an axis is repeated in {given}")
+    return resolved
+
+
+def as_axis(axis: int, ndim: int, op: str) -> int:
+    return as_axes((axis,), ndim, op)[0]
+
+
+def broadcast_shapes(op: str, *shapes: Shape) -> Shape:
+    try:
+        return shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(map(str, shapes))
+        raise ShapeError(f"{op}: shapes {listed} do not broadcast together") from None
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    return len(shape) <= len(target) and all(
+        length in (1, wanted) for length, wanted in zip(shape[::-1], target[::-1], strict=False)
+    )
+
+
+def broadcast(layout: Layout, shape: Shape) -> Layout:
+    if not broadcasts_to(layout.shape, shape):
+        raise ShapeError(f"cannot broadcast shape {layout.shape} to {shape}")
+    added = len(shape) - len(layout.shape)
+    kept = zip(layout.shape, layout.strides, shape[added:], strict=True)
+    strides = [stride if length == wanted else 0 for length, stride, wanted in kept]
+    return Layout(shape, (0,) * added + tuple(strides), layout.offset)
+
+
+def permute(layout: Layout, axes: Sequence[int]) -> Layout:
+    shape, strides, offset = layout
+    return Layout(tuple([shape[i] for i in axes]), tuple([strides[i] for i in axes]), offset)
+
+
+def resolve_shape(current: Shape, wanted: Shape) -> Shape:
+    """`wanted` with its -1 worked out."""
+    size, known = math.prod(current), math.prod(length for length in wanted if length != -1)
+    shape = wanted
+    if wanted.count(-1) == 1 and known > 0:
+        shape = tuple(size // known if length == -1 else length for length in wanted)
+    if math.prod(shape) != size or any(length < 0 for length in shape):
+        raise ShapeError(f"reshape: cannot turn shape {current} into {wanted}")
+    return shape
+
+
+def reshape(layout: Layout, shape: Shape) -> Layout | None:
+    """`None` if no strides give that shape."""
+    if layout.is_packed or 0 in shape:
+        return packed(shape)._replace(offset=layout.offset)
+    # Merge the axes into runs of evenly spaced elements; each new axis must lie within one.
+    runs: list[list[int]] = []
+    for length, stride in zip(layout.shape, layout.strides, strict=True):
+        if length == 1:
+            continue
+        if runs and runs[-1][1] == length * stride:
+            runs[-1] = [runs[-1][0] * length, stride]
+        else:
+            runs.append([length, stride])
+    strides, left, stride = [], 1, 1
+    for length in reversed(shape):
+        if left == 1 and length > 1:
+            left, stride = runs.pop()
+        if left % length:
+            return None
+        strides.append(stride)
+        left, stride = left // length, stride * length
+    return Layout(shape, tuple(reversed(strides)), layout.offset)
+
+
+def index(layout: Layout, key: Any) -> Layout:
+    """NumPy's basic indexing: integers, slices, `None` and `...`."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    ellipses = [position for position, item in enumerate(items) if item is Ellipsis]
+    unnamed = len(layout.shape) - sum(item is not None and item is not Ellipsis for item in items)
+    if unnamed < 0 or len(ellipses) > 1:
+        raise IndexRangeError(f"too many indices for a tensor of shape {layout.shape}")
+    position = ellipses[0] if ellipses else len(items)
+    items[position : position + 1] = [slice(None)] * unnamed
+
+    shape, strides, offset = [], [], layout.offset
+    axes = zip(layout.shape, layout.strides, strict=True)
+    for item in items:
+        if item is None:
+            shape.append(1)
+            strides.append(1)
+            continue
+        length, stride = next(axes)
+        if isinstance(item, slice):
+            picked = range(length)[item]
+            shape.append(len(picked))
+            strides.append(stride * picked.step)
+            offset += picked.start * stride if picked else 0
+        elif isinstance(item, int | np.integer) and not isinstance(item, bool):
+            if not -length <= item < length:
+                raise IndexRangeError(f"index {item} is out of range for an axis of {length}")
+            offset += int(item) % length * stride
+        else:
+            raise DTypeError(
+                f"cannot index here with a {type(item).__name__}; use integers and slices, "
+                "ops.take to gather, ops.scatter_add to scatter, or ops.where for a mask"
+            )
+    return Layout(tuple(shape), tuple(strides), offset)

@@ -1,0 +1,47 @@
+"""The errors that the framework raises. Each is an `Error` and the built-in kind it resembles."""
+
+
+class Error(Exception):
+    """A mistake that the framework recognised; the message names the cause."""
+
+    names_its_layer = False
+
+
+class ArgumentError(Error, ValueError):
+    """An option or a file that cannot be used."""
+
+
+class ShapeError(Error, ValueError):
+    """Shapes or axes that do not fit the operation."""
+
+
+class DTypeError(Error, TypeError):
+    """A type or dtype that the operation does not take."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A device that is missing, or two devices in one operation."""
+
+
+class IndexRangeError(Error, IndexError):
+    """An index, id or label outside its range."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """A device has no room for an array."""
+
+
+class OrderError(Error, RuntimeError):
+    """Forward, backward and updates in an order that would give a wrong gradient."""
+
+
+class CaptureError(Error, RuntimeError):
+    """Something that a captured function cannot replay."""
+
+
+class GradientError(Error, AssertionError):
+    """A `backward` that disagrees with its `forward`."""
+
+
+def out_of_range(what: str, value: int, count: int) -> IndexRangeError:
+    return IndexRangeError(f"{what} {value} is out of range; expected 0 to {count - 1}")

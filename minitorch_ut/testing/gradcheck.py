@@ -1,0 +1,276 @@
+"""gradcheck: a layer's backward against central differences of its forward."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minitorch_ut.backends.dtypes import FLOAT64, FLOATS, INTEGERS
+from minitorch_ut.core.calls import Call
+from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.modes import enable_grad, no_grad
+from minitorch_ut.core.ops import creation
+from minitorch_ut.core.ops.random import drawing_from
+from minitorch_ut.core.parameter import Buffer, Parameter
+from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.errors import DTypeError, GradientError, OrderError
+
+Values = NDArray[Any]
+
+# The length of a step, relative to the values that it moves.
+STEP = 1e-6
+TOLERANCE = 1e-5
+# Rounding in forward, in units of its outputs' last bit.
+NOISE = 200 * np.finfo(np.float64).eps
+DIRECTIONS = 3
+# The jitter of each attempt. It shrinks, in case it takes an input out of the layer's domain.
+JITTERS = (0.1, 0.1, 0.1, 0.03, 0.01, 1e-3, 1e-4, 1e-4)
+
+
+def gradcheck(layer: Layer, *inputs: Any, **options: Any) -> None:
+    """Raise `GradientError` unless `backward` is right for every input and parameter.
+
+    Works on a float64 copy on the CPU, near the given values, with random draws held fixed.
+    """
+    if not isinstance(layer, Layer):
+        raise DTypeError(f"gradcheck: expected an mt.Layer, got {type(layer).__name__}")
+    generator = np.random.default_rng(0)
+    problem = ""
+    for jitter in JITTERS:
+        try:
+            Trial(layer, inputs, options, jitter, generator).check()
+            return
+        except Inconclusive as reason:
+            problem = str(reason)
+        except OrderError as error:
+            raise GradientError(str(error)) from error
+    raise GradientError(f"{type(layer).__name__}: cannot be checked near these inputs: {problem}")
+
+
+class Inconclusive(Exception):  # noqa: N818
+    """This point says nothing about the gradient; another must be drawn."""
+
+
+@dataclass
+class Variable:
+    """A parameter, or one input of one of the two calls."""
+
+    name: str
+    values: Values
+    parameter: Parameter | None = None
+    calls: tuple[int, ...] = (0, 1)
+    grad: Values | None = None
+
+    def set(self, values: Values) -> None:
+        self.values = values
+        if self.parameter is not None:
+            self.parameter.assign(values)
+
+
+class Slope(NamedTuple):
+    """The change in the objective over one step, by both methods."""
+
+    analytic: float
+    numeric: float
+    allowed: float
+    # How far the differences on the two sides of the point disagree.
+    bend: float
+
+    @property
+    def excess(self) -> float:
+        """Above 1 if the methods disagree."""
+        return float(np.nan_to_num(abs(self.analytic - self.numeric) / self.allowed, nan=np.inf))
+
+
+class Trial:
+    """Two calls at jittered points. The objective is their outputs times random gradients."""
+
+    def __init__(
+        self, layer: Layer, inputs: Any, options: Any, jitter: float, generator: np.random.Generator
+    ) -> None:
+        self.name, self.generator, self.jitter = type(layer).__name__, generator, jitter
+        self.layer = copy.deepcopy(layer).to("cpu", "float64")
+        self.layer.zero_grad()
+        self.options = {name: _on_host(value) for name, value in options.items()}
+        tensors = self.layer._tensors().values()
+        self.buffers = [(x, x.numpy()) for x in tensors if isinstance(x, Buffer)]
+        self.parameters = [
+            Variable(f"parameter {name}", x.numpy(), x) for name, x in self.layer.named_parameters()
+        ]
+        for variable in self.parameters:
+            variable.set(self._jittered(variable.values))
+        self.inputs = [
+            [self._input(position, x, call) for position, x in enumerate(inputs)] for call in (0, 1)
+        ]
+        self.outputs: list[list[Values]] = []
+        self.upstream: list[list[Values]] = []
+
+    def _jittered(self, values: Values) -> Values:
+        """Signs are kept, so that a value stays in the domain of a root or a logarithm."""
+        noise = self.jitter * self.generator.standard_normal(values.shape)
+        return np.asarray(np.where(values == 0, noise, values * np.exp(noise)))
+
+    def _input(self, position: int, given: Any, call: int) -> Variable | None:
+        if given is None:
+            return None
+        values = creation.host_array(given, None, FLOAT64)
+        if values.dtype in FLOATS:
+            values = self._jittered(values)
+        elif values.dtype in INTEGERS and call:
+            values = np.roll(values, 1)
+        return Variable(f"input {position}", values, calls=(call,))
+
+    def _forward(self, call: int) -> list[Values]:
+        for buffer, values in self.buffers:
+            if not np.array_equal(buffer.numpy(), values) and not self.layer._stack.calls:
+                buffer.assign(values)
+        with drawing_from(call):
+            result = self.layer(*[x and x.values for x in self.inputs[call]], **self.options)
+        outputs = result if isinstance(result, tuple) else (result,)
+        for output in outputs:
+            if output.dtype in FLOATS and output.dtype != FLOAT64:
+                raise GradientError(
+                    f"{self.name}: forward gave {output.dtype} for float64 inputs, which is too "
+                    "coarse to check; compute in the input's dtype"
+                )
+        return [output.numpy() for output in outputs]
+
+    def _evaluate(self, calls: tuple[int, ...]) -> Values:
+        """The objective's terms, unsummed so that differences lose no digits."""
+        with no_grad():
+            outputs = [self._forward(call) for call in calls]
+        return self._terms(calls, outputs)
+
+    def _terms(self, calls: tuple[int, ...], outputs: list[list[Values]]) -> Values:
+        pairs = [
+            pair
+            for call, results in zip(calls, outputs, strict=True)
+            for pair in zip(results, self.upstream[call], strict=True)
+        ]
+        return np.concatenate([np.ravel(y * g) for y, g in pairs])
+
+    def check(self) -> None:
+        self._run_both_ways()
+        inputs = [x for call in self.inputs for x in call if x and x.values.dtype in FLOATS]
+        for variable in inputs + self.parameters:
+            if variable.values.size and not (
+                variable.parameter is not None and variable.parameter.frozen
+            ):
+                self._check_variable(variable)
+        self._check_backpropagate()
+
+    def _run_both_ways(self) -> None:
+        """Two forwards and then two backwards, which shows up state kept outside `save`."""
+        with enable_grad():
+            self.outputs = [self._forward(call) for call in (0, 1)]
+        if not all(np.isfinite(y).all() for outputs in self.outputs for y in outputs):
+            raise Inconclusive("forward gives NaN or infinity")
+        self.upstream = [
+            [self.generator.standard_normal(y.shape) * (y.dtype in FLOATS) for y in outputs]
+            for outputs in self.outputs
+        ]
+        made = list(self.layer._stack.calls)
+        for call in (1, 0):
+            result = self.layer.backward(*self.upstream[call])
+            grads = result if isinstance(result, tuple) else (result,)
+            for variable, grad in zip(self.inputs[call], grads, strict=False):
+                if variable is not None:
+                    variable.grad = (
+                        np.zeros(variable.values.shape) if grad is None else grad.numpy()
+                    )
+        for each in made:
+            self._check_nothing_left(each)
+        for variable in self.parameters:
+            assert variable.parameter is not None
+            variable.grad = variable.parameter.grad.numpy()
+
+    def _check_nothing_left(self, call: Call) -> None:
+        stack = call.stack()
+        layer = None if stack is None else stack.layer()
+        if stack is not None and call in stack.calls:
+            raise GradientError(
+                f"{self.name}: its backward never ran that of {type(layer).__name__}, which its "
+                "forward called; run it, or make that call under mt.no_grad()"
+            )
+        if call.saves:
+            raise GradientError(
+                f"{self.name}: {type(layer).__name__} saved values that its backward never took "
+                "with self.saved()"
+            )
+        for child in call.children:
+            self._check_nothing_left(child)
+
+    def _check_variable(self, variable: Variable) -> None:
+        finite = np.isfinite(variable.values)
+        sizes = np.where(finite, np.maximum(np.abs(variable.values), 0.1), 0)
+        centre = self._evaluate(variable.calls)
+        if not np.array_equal(centre, self._evaluate(variable.calls)):
+            raise GradientError(
+                f"{self.name}: forward gives different results for the same inputs; draw random "
+                "numbers with ops.rand and its kin, and keep state in an mt.Buffer"
+            )
+        for _ in range(min(DIRECTIONS, sizes.size)):
+            direction = self.generator.standard_normal(sizes.shape) * sizes
+            if self._slope(variable, direction, centre).excess > 1:
+                self._blame(variable, direction, centre)
+
+    def _slope(self, variable: Variable, direction: Values, centre: Values) -> Slope:
+        start, grad = variable.values, variable.grad
+        assert grad is not None
+        step = direction * (STEP / np.sqrt(max(np.count_nonzero(direction), 1)))
+        ends = []
+        for sign in (1, -1):
+            variable.set(np.asarray(start + sign * step))
+            ends.append(self._evaluate(variable.calls))
+        variable.set(start)
+        moved = step != 0
+        # The step as float64 took it, which is not quite the one asked for.
+        terms = ((start + step)[moved] - (start - step)[moved]) / 2 * grad[moved]
+        if not np.isfinite(ends).all():
+            raise Inconclusive("forward gives NaN or infinity")
+        allowed = TOLERANCE * np.linalg.norm(np.nan_to_num(terms)) + NOISE * np.linalg.norm(centre)
+        bend = np.sum((ends[0] - centre) + (ends[1] - centre))
+        return Slope(terms.sum(), np.sum(ends[0] - ends[1]) / 2, float(allowed) + 1e-300, abs(bend))
+
+    def _blame(self, variable: Variable, direction: Values, centre: Values) -> None:
+        """Halve the direction until one element is left, and report that one."""
+        flat = np.ravel(direction)
+        support = np.flatnonzero(flat)
+
+        def along(indices: NDArray[Any]) -> Slope:
+            part = np.zeros_like(flat)
+            part[indices] = flat[indices]
+            return self._slope(variable, part.reshape(direction.shape), centre)
+
+        while len(support) > 1:
+            support = max(np.array_split(support, 2), key=lambda half: along(half).excess)
+        slope, step = along(support), flat[support[0]] * STEP
+        index = tuple(map(int, np.unravel_index(support[0], direction.shape)))
+        if slope.excess <= 1 or slope.bend > abs(slope.analytic - slope.numeric) / 2:
+            raise Inconclusive(f"forward has a kink or a jump in {variable.name} at index {index}")
+        raise GradientError(
+            f"{self.name}: wrong gradient for {variable.name} at index {index}: backward gives "
+            f"{slope.analytic / step:.6g}, finite differences give {slope.numeric / step:.6g}"
+            " (over two forwards and then two backwards)"
+        )
+
+    def _check_backpropagate(self) -> None:
+        self.layer.zero_grad()
+        with enable_grad():
+            for call in (0, 1):
+                self._forward(call)
+        for call in (1, 0):
+            self.layer.backpropagate(*self.upstream[call])
+        for variable in self.parameters:
+            assert variable.parameter is not None and variable.grad is not None
+            if not np.allclose(variable.parameter.grad.numpy(), variable.grad, TOLERANCE, 1e-12):
+                raise GradientError(
+                    f"{self.name}: backpropagate and backward give different gradients for "
+                    f"{variable.name}; needs_input_grad may skip only the inputs' gradients"
+                )
+
+
+def _on_host(option: Any) -> Any:
+    return option.numpy() if isinstance(option, Tensor) else option

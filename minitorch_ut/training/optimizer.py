@@ -1,0 +1,186 @@
+"""What all optimizers share: groups, the learning rate, clipping and skipped steps."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from minitorch_ut.core import calls, dispatch, tracing
+from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.ops import creation
+from minitorch_ut.core.ops.checks import as_number
+from minitorch_ut.core.parameter import Parameter
+from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.errors import ArgumentError, DeviceError, DTypeError, OrderError
+
+
+@dataclass
+class Group:
+    # Into the optimizer's list of parameters.
+    positions: list[int]
+    options: Any
+
+
+class Optimizer(ABC):
+    def __init__(
+        self, params: Iterable[Any], lr: float, clip_norm: float | None, defaults: dict[str, Any]
+    ) -> None:
+        tracing.forbid("making an optimizer")
+        self._name = type(self).__name__
+        self._lr = as_number(self._name, "lr", lr)
+        clip = math.inf if clip_norm is None else as_number(self._name, "clip_norm", clip_norm)
+        if clip == 0:
+            raise ArgumentError(f"{self._name}: clip_norm must be more than 0, or None for none")
+        self._parameters: list[Parameter] = []
+        self._groups = [self._add_group(given, clip, defaults) for given in self._listed(params)]
+        if not self._parameters:
+            raise ArgumentError(f"{self._name}: there are no parameters to train")
+
+        # Each parameter's running averages, made when it is first trained.
+        self._moments: list[list[Tensor]] = [[] for _ in self._parameters]
+        # The steps that each parameter has taken, and then the number skipped.
+        self._counts = creation.zeros(len(self._parameters) + 1, "int64")
+        self._rate = creation.full((), self._lr)
+        self._trained_masks: dict[tuple[Any, ...], Tensor] = {}
+
+    @abstractmethod
+    def _group_options(self, lr_scale: float, clip_norm: float, **given: Any) -> Any:
+        """The checked options of one group, as its op takes them."""
+
+    @abstractmethod
+    def _moment_count(self, options: Any) -> int: ...
+
+    @abstractmethod
+    def _update(self, positions: list[int], norm: Tensor, options: Any) -> None:
+        """Step these parameters and zero their gradients."""
+
+    @property
+    def lr(self) -> float:
+        """The learning rate. A group with a rate of its own keeps its ratio to this one."""
+        return self._lr
+
+    @lr.setter
+    def lr(self, lr: float) -> None:
+        tracing.forbid("setting lr", "set it between calls")
+        self._lr = as_number(self._name, "lr", lr)
+        self._rate.assign(self._lr)
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps changed nothing, because their gradients' norm was not finite."""
+        return int(self._counts[-1])
+
+    def step(self) -> None:
+        """Update the parameters that are not frozen, then zero their gradients."""
+        tracing.check_now_and_on_replay(self._check_backward_has_run)
+        self._follow_parameters()
+        trained = [not parameter.frozen for parameter in self._parameters]
+        if not any(trained):
+            return
+        grads = [parameter.grad for parameter in self._parameters if not parameter.frozen]
+        mask = self._trained_mask(trained)
+        norm = dispatch.run("begin_step", grads, self._counts, mask, updates=[self._counts])
+        for group in self._groups:
+            if positions := [position for position in group.positions if trained[position]]:
+                self._update(positions, norm, group.options)
+
+    def zero_grad(self) -> None:
+        """Zero the gradients, and discard calls that have had no backward. `step` needs none."""
+        tracing.check_now_and_on_replay(self._discard_calls)
+        for parameter in self._parameters:
+            parameter.grad.assign(0)
+
+    def _listed(self, params: Any) -> list[dict[str, Any]]:
+        if isinstance(params, Tensor | dict) or not isinstance(params, Iterable):
+            raise DTypeError(
+                f"{self._name}: expected a list of parameters or of groups, such as "
+                f"model.parameters(); got {type(params).__name__}"
+            )
+        items = list(params)
+        return items if items and all(isinstance(x, dict) for x in items) else [{"params": items}]
+
+    def _add_group(self, given: dict[str, Any], clip: float, defaults: dict[str, Any]) -> Group:
+        options = dict(given)
+        members, lr = options.pop("params", None), options.pop("lr", self._lr)
+        if members is None or not options.keys() <= defaults.keys():
+            raise ArgumentError(
+                f"{self._name}: a group has 'params' and any of {['lr', *defaults]}; "
+                f"got {list(given)}"
+            )
+        if as_number(self._name, "lr", lr) != self._lr == 0:
+            raise ArgumentError(
+                f"{self._name}: a group with its own lr needs an overall lr above 0"
+            )
+        members = [members] if isinstance(members, Tensor) else list(members)
+        for member in members:
+            if not isinstance(member, Parameter):
+                raise DTypeError(
+                    f"{self._name}: expected mt.Parameters, such as model.parameters(); "
+                    f"got {type(member).__name__}"
+                )
+        if set(members) & set(self._parameters):
+            raise ArgumentError(f"{self._name}: a parameter is in more than one group")
+        start = len(self._parameters)
+        self._parameters += dict.fromkeys(members)
+        lr_scale = lr / self._lr if self._lr else 1.0
+        checked = self._group_options(lr_scale, clip, **(defaults | options))
+        return Group(list(range(start, len(self._parameters))), checked)
+
+    def _follow_parameters(self) -> None:
+        """Keep the state on the parameters' device and in their precision, wherever they moved."""
+        places = {(x.device, x._precise().dtype) for x in self._parameters}
+        if len(places) > 1:
+            found = " and ".join(sorted(f"{dtype} on {device}" for device, dtype in places))
+            raise DeviceError(f"{self._name}: its parameters must be in one place, got {found}")
+        ((device, dtype),) = places
+        with tracing.recording(None):
+            if (self._rate.device, self._rate.dtype) != (device, dtype):
+                self._moments = [[x.to(device, dtype) for x in each] for each in self._moments]
+                self._counts = self._counts.to(device)
+                self._rate = creation.full((), self._lr, dtype, device)
+            for group in self._groups:
+                count = self._moment_count(group.options)
+                for position in group.positions:
+                    parameter, moments = self._parameters[position], self._moments[position]
+                    while len(moments) < count and not parameter.frozen:
+                        moments.append(creation.zeros_like(parameter._precise()))
+
+    def _trained_mask(self, trained: list[bool]) -> Tensor:
+        key = (self._counts.device, *trained)
+        if key not in self._trained_masks:
+            with tracing.recording(None):
+                self._trained_masks[key] = creation.tensor([*trained, False], "int64", key[0])
+        return self._trained_masks[key]
+
+    def _state_tensors(self) -> list[Tensor]:
+        self._follow_parameters()
+        moments = [moment for each in self._moments for moment in each]
+        return [*self._parameters, *moments, self._counts, self._rate]
+
+    def _operands(self, positions: list[int], moments: int) -> list[list[Tensor | None]]:
+        """What an update writes: master weights, bfloat16 copies, gradients, and each moment."""
+        parameters = [self._parameters[position] for position in positions]
+        return [
+            [parameter._precise() for parameter in parameters],
+            [None if x._storage.master is None else x for x in parameters],
+            [parameter.grad for parameter in parameters],
+            *([self._moments[position][i] for position in positions] for i in range(moments)),
+        ]
+
+    def _waiting_layers(self, frozen_too: bool) -> list[Layer]:
+        layers = calls.waiting_layers()
+        own = {x for x in self._parameters if frozen_too or not x.frozen} if layers else set()
+        return [layer for layer in layers if not own.isdisjoint(layer.parameters())]
+
+    def _check_backward_has_run(self) -> None:
+        if waiting := self._waiting_layers(frozen_too=False):
+            raise OrderError(
+                f"{self._name}.step(): {type(waiting[0]).__name__} has a call without its backward; "
+                "run that backward, make such calls under mt.no_grad() or .eval(), "
+                "or discard them with zero_grad()"
+            )
+
+    def _discard_calls(self) -> None:
+        for layer in self._waiting_layers(frozen_too=True):
+            layer._discard_calls()
