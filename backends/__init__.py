@@ -2,9 +2,10 @@
 
 import functools
 import re
+import warnings
 
 from minitorch_ut.backends.composite import Backend
-from minitorch_ut.errors import DeviceError
+from minitorch_ut.errors import DeviceError, NoSuchHardware
 
 # The order in which "auto" tries them.
 DEVICE_KINDS = ("cuda", "cpu")
@@ -13,7 +14,7 @@ DEVICE_KINDS = ("cuda", "cpu")
 def get_backend(device: str) -> Backend:
     """The back end of "cpu", "cuda", "cuda:N" or "auto"; a missing one is a `DeviceError`."""
     if device == "auto":
-        return present_backends()[0]
+        return _best()
     if device == "cpu":
         return _cpu()
     if isinstance(device, str) and (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device)):
@@ -24,15 +25,28 @@ def get_backend(device: str) -> Backend:
 
 
 @functools.cache
-def present_backends() -> tuple[Backend, ...]:
-    """One back end for each kind of device that works here, the best first."""
-    found = []
+def survey() -> dict[str, Backend | DeviceError]:
+    """For each kind of device, the best first: its back end, or why it has none."""
+    found: dict[str, Backend | DeviceError] = {}
     for kind in DEVICE_KINDS:
         try:
-            found.append(get_backend(kind))
-        except DeviceError:
-            continue
-    return tuple(found)
+            found[kind] = get_backend(kind)
+        except DeviceError as error:
+            found[kind] = error
+    return found
+
+
+def present_backends() -> list[Backend]:
+    return [found for found in survey().values() if isinstance(found, Backend)]
+
+
+@functools.cache
+def _best() -> Backend:
+    best = present_backends()[0]
+    for found in survey().values():
+        if isinstance(found, DeviceError) and not isinstance(found, NoSuchHardware):
+            warnings.warn(f"using {best.device}, because {found}", stacklevel=4)
+    return best
 
 
 @functools.cache

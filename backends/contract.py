@@ -34,10 +34,15 @@ class Primitives(ABC):
     xp: Any
     # The precision that training uses unless told otherwise.
     training_dtype: DType
+    # All the memory that the device has.
+    memory_bytes: float
 
     @abstractmethod
-    def describe(self) -> dict[str, str]:
-        """The hardware, under "hardware", and the version of each library in use."""
+    def hardware(self) -> str: ...
+
+    @abstractmethod
+    def versions(self) -> dict[str, str]:
+        """Of each library that this back end uses."""
 
     @abstractmethod
     def activate(self) -> None:

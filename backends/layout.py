@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 Shape: TypeAlias = tuple[int, ...]
@@ -52,3 +53,16 @@ def leading_dimension(shape: Shape, strides: Shape) -> int | None:
     if rows == 1:
         return max(columns, 1)
     return row_stride if row_stride >= max(columns, 1) else None
+
+
+def merge_axes(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]]:
+    """The fewest axes (but at least one) that step through several arrays in the same order."""
+    axes: list[tuple[int, list[int]]] = []
+    for length, *steps in zip(shape, *strides, strict=True):
+        if length == 1:
+            continue
+        if axes and axes[-1][1] == [step * length for step in steps]:
+            length *= axes.pop()[0]
+        axes.append((length, steps))
+    lengths, columns = zip(*(axes or [(1, [0] * len(strides))]), strict=True)
+    return lengths, list(zip(*columns, strict=True))

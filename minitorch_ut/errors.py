@@ -23,6 +23,10 @@ class DeviceError(Error, RuntimeError):
     """A device that is missing, or two devices in one operation."""
 
 
+class NoSuchHardware(DeviceError):  # noqa: N818
+    """A device that this machine does not have, as opposed to one that is not set up."""
+
+
 class IndexRangeError(Error, IndexError):
     """An index, id or label outside its range."""
 

@@ -25,7 +25,7 @@ from minitorch_ut.errors import out_of_range
 RANDOM_CHUNK = 1 << 18
 
 
-def _where(condition: Array, a: Array, b: Array, out: Array) -> None:
+def _where(out: Array, condition: Array, a: Array, b: Array) -> None:
     np.copyto(out, b, casting="unsafe")
     np.copyto(out, a, casting="unsafe", where=condition)
 
@@ -50,15 +50,16 @@ class NumpyBackend(StridedBackend):
 
     def __init__(self) -> None:
         self.pool = Pool()
+        self.memory_bytes = self.pool.limit_bytes
 
-    def describe(self) -> dict[str, str]:
+    def hardware(self) -> str:
         cpuinfo = Path("/proc/cpuinfo")
         lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
         models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-        hardware = f"{models[0] if models else platform.machine()}, {os.cpu_count()} cores"
-        return {"hardware": hardware} | {
-            name: version(name) for name in ("numpy", "scipy", "numba", "ml_dtypes")
-        }
+        return f"{models[0] if models else platform.machine()}, {os.cpu_count()} cores"
+
+    def versions(self) -> dict[str, str]:
+        return {name: version(name) for name in ("numpy", "scipy", "numba", "ml_dtypes")}
 
     def activate(self) -> None:
         """There is only one."""
@@ -107,7 +108,7 @@ class NumpyBackend(StridedBackend):
         if op == "copy":
             np.copyto(out, operands[0], casting="unsafe")
         elif op == "where":
-            _where(*operands, out=out)
+            _where(out, *operands)
         else:
             special = {"sigmoid": "expit", "erf": "erf"}.get(op)
             function = _special(special) if special else getattr(np, op)

@@ -5,7 +5,7 @@ import importlib.util
 import sys
 
 from minitorch_ut.backends.composite import Backend
-from minitorch_ut.errors import DeviceError
+from minitorch_ut.errors import DeviceError, NoSuchHardware
 
 MODULES = {"cupy": "CuPy", "nvmath": "nvmath-python", "cudnn": "nvidia-cudnn-frontend"}
 
@@ -13,14 +13,16 @@ MODULES = {"cupy": "CuPy", "nvmath": "nvmath-python", "cudnn": "nvidia-cudnn-fro
 def open_device(index: int) -> Backend:
     device = f"cuda:{index}" if index else "cuda"
 
-    def unavailable(reason: str) -> DeviceError:
-        return DeviceError(f"device {device!r} is not available: {reason}")
+    def unavailable(reason: str, kind: type[DeviceError] = DeviceError) -> DeviceError:
+        return kind(f"device {device!r} is not available: {reason}")
 
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         raise unavailable(
-            f"no NVIDIA driver was found; with an NVIDIA GPU, install its driver and {_install(13)}"
+            "no NVIDIA driver was found; with an NVIDIA GPU, install its driver and "
+            + _install(13),
+            NoSuchHardware,
         ) from None
     count, version = ctypes.c_int(0), ctypes.c_int(0)
     if status := driver.cuInit(0):

@@ -133,7 +133,7 @@ def _run_forward(layer: Layer, method: Method, inputs: Any, options: dict[str, A
         if saving is None:
             saving = layer.training if parent is None else parent.call is not None
         if saving:
-            frame.call = Call(layer._stack, inputs, parent and parent.call)
+            frame.call = Call(layer._stack, inputs, None if parent is None else parent.call)
             frame.call.in_eval_mode = not layer.training
             layer._stack.push(frame.call)
             layer._stack.warn_of_pile_up()

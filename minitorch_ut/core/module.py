@@ -14,7 +14,7 @@ from minitorch_ut.errors import ArgumentError, CaptureError, DTypeError
 
 
 class Module:
-    """Finds modules, Parameters and Buffers among its attributes, in lists, tuples and dicts too."""
+    """Finds modules, Parameters and Buffers in its attributes and in lists, tuples and dicts."""
 
     training = True
     # Where `to` last put it; this matters only to a module that has no tensor to go by.

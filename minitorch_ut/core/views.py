@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minitorch_ut.backends.layout import Layout, Shape, packed
+from minitorch_ut.backends.layout import Layout, Shape, merge_axes, packed
 from minitorch_ut.errors import DTypeError, IndexRangeError, ShapeError
 
 ShapeLike = int | Sequence[int]
@@ -85,15 +85,9 @@ def reshape(layout: Layout, shape: Shape) -> Layout | None:
     """`None` if no strides give that shape."""
     if layout.is_packed or 0 in shape:
         return packed(shape)._replace(offset=layout.offset)
-    # Merge the axes into runs of evenly spaced elements; each new axis must lie within one.
-    runs: list[list[int]] = []
-    for length, stride in zip(layout.shape, layout.strides, strict=True):
-        if length == 1:
-            continue
-        if runs and runs[-1][1] == length * stride:
-            runs[-1] = [runs[-1][0] * length, stride]
-        else:
-            runs.append([length, stride])
+    # Each new axis must lie within one run of evenly spaced elements.
+    lengths, (steps,) = merge_axes(layout.shape, [layout.strides])
+    runs = list(zip(lengths, steps, strict=True))
     strides, left, stride = [], 1, 1
     for length in reversed(shape):
         if left == 1 and length > 1:

@@ -1,7 +1,8 @@
 """gradcheck: a layer's backward against central differences of its forward."""
 
 import copy
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,8 +61,7 @@ class Variable:
     name: str
     values: Values
     parameter: Parameter | None = None
-    calls: tuple[int, ...] = (0, 1)
-    grad: Values | None = None
+    grad: Values = field(init=False)
 
     def set(self, values: Values) -> None:
         self.values = values
@@ -104,7 +104,6 @@ class Trial:
         self.inputs = [
             [self._input(position, x, call) for position, x in enumerate(inputs)] for call in (0, 1)
         ]
-        self.outputs: list[list[Values]] = []
         self.upstream: list[list[Values]] = []
 
     def _jittered(self, values: Values) -> Values:
@@ -120,12 +119,9 @@ class Trial:
             values = self._jittered(values)
         elif values.dtype in INTEGERS and call:
             values = np.roll(values, 1)
-        return Variable(f"input {position}", values, calls=(call,))
+        return Variable(f"input {position}", values)
 
     def _forward(self, call: int) -> list[Values]:
-        for buffer, values in self.buffers:
-            if not np.array_equal(buffer.numpy(), values) and not self.layer._stack.calls:
-                buffer.assign(values)
         with drawing_from(call):
             result = self.layer(*[x and x.values for x in self.inputs[call]], **self.options)
         outputs = result if isinstance(result, tuple) else (result,)
@@ -137,39 +133,41 @@ class Trial:
                 )
         return [output.numpy() for output in outputs]
 
-    def _evaluate(self, calls: tuple[int, ...]) -> Values:
-        """The objective's terms, unsummed so that differences lose no digits."""
-        with no_grad():
-            outputs = [self._forward(call) for call in calls]
-        return self._terms(calls, outputs)
+    def _forward_twice(self, saving: bool = True) -> list[list[Values]]:
+        """Buffers, such as running statistics, start from the same values each time."""
+        for buffer, values in self.buffers:
+            buffer.assign(values)
+        with enable_grad() if saving else no_grad():
+            return [self._forward(call) for call in (0, 1)]
 
-    def _terms(self, calls: tuple[int, ...], outputs: list[list[Values]]) -> Values:
-        pairs = [
-            pair
-            for call, results in zip(calls, outputs, strict=True)
-            for pair in zip(results, self.upstream[call], strict=True)
-        ]
-        return np.concatenate([np.ravel(y * g) for y, g in pairs])
+    def _evaluate(self) -> Values:
+        """The objective's terms, unsummed so that differences lose no digits."""
+        outputs = itertools.chain(*self._forward_twice(saving=False))
+        pairs = zip(outputs, itertools.chain(*self.upstream), strict=True)
+        return np.concatenate([np.ravel(y * grad) for y, grad in pairs])
 
     def check(self) -> None:
         self._run_both_ways()
         inputs = [x for call in self.inputs for x in call if x and x.values.dtype in FLOATS]
-        for variable in inputs + self.parameters:
-            if variable.values.size and not (
-                variable.parameter is not None and variable.parameter.frozen
-            ):
-                self._check_variable(variable)
+        trained = [x for x in self.parameters if x.parameter is not None and not x.parameter.frozen]
+        centre = self._evaluate()
+        if not np.array_equal(centre, self._evaluate()):
+            raise GradientError(
+                f"{self.name}: forward gives different results for the same inputs; draw random "
+                "numbers with ops.rand and its kin, and keep state in an mt.Buffer"
+            )
+        for variable in inputs + trained:
+            self._check_variable(variable, centre)
         self._check_backpropagate()
 
     def _run_both_ways(self) -> None:
         """Two forwards and then two backwards, which shows up state kept outside `save`."""
-        with enable_grad():
-            self.outputs = [self._forward(call) for call in (0, 1)]
-        if not all(np.isfinite(y).all() for outputs in self.outputs for y in outputs):
+        results = self._forward_twice()
+        if not all(np.isfinite(y).all() for outputs in results for y in outputs):
             raise Inconclusive("forward gives NaN or infinity")
         self.upstream = [
             [self.generator.standard_normal(y.shape) * (y.dtype in FLOATS) for y in outputs]
-            for outputs in self.outputs
+            for outputs in results
         ]
         made = list(self.layer._stack.calls)
         for call in (1, 0):
@@ -182,9 +180,8 @@ class Trial:
                     )
         for each in made:
             self._check_nothing_left(each)
-        for variable in self.parameters:
-            assert variable.parameter is not None
-            variable.grad = variable.parameter.grad.numpy()
+        for variable, parameter in zip(self.parameters, self.layer.parameters(), strict=True):
+            variable.grad = parameter.grad.numpy()
 
     def _check_nothing_left(self, call: Call) -> None:
         stack = call.stack()
@@ -202,15 +199,9 @@ class Trial:
         for child in call.children:
             self._check_nothing_left(child)
 
-    def _check_variable(self, variable: Variable) -> None:
+    def _check_variable(self, variable: Variable, centre: Values) -> None:
         finite = np.isfinite(variable.values)
         sizes = np.where(finite, np.maximum(np.abs(variable.values), 0.1), 0)
-        centre = self._evaluate(variable.calls)
-        if not np.array_equal(centre, self._evaluate(variable.calls)):
-            raise GradientError(
-                f"{self.name}: forward gives different results for the same inputs; draw random "
-                "numbers with ops.rand and its kin, and keep state in an mt.Buffer"
-            )
         for _ in range(min(DIRECTIONS, sizes.size)):
             direction = self.generator.standard_normal(sizes.shape) * sizes
             if self._slope(variable, direction, centre).excess > 1:
@@ -218,12 +209,11 @@ class Trial:
 
     def _slope(self, variable: Variable, direction: Values, centre: Values) -> Slope:
         start, grad = variable.values, variable.grad
-        assert grad is not None
         step = direction * (STEP / np.sqrt(max(np.count_nonzero(direction), 1)))
         ends = []
         for sign in (1, -1):
             variable.set(np.asarray(start + sign * step))
-            ends.append(self._evaluate(variable.calls))
+            ends.append(self._evaluate())
         variable.set(start)
         moved = step != 0
         # The step as float64 took it, which is not quite the one asked for.
@@ -245,7 +235,8 @@ class Trial:
             return self._slope(variable, part.reshape(direction.shape), centre)
 
         while len(support) > 1:
-            support = max(np.array_split(support, 2), key=lambda half: along(half).excess)
+            first, second = np.array_split(support, 2)
+            support = first if along(first).excess >= along(second).excess else second
         slope, step = along(support), flat[support[0]] * STEP
         index = tuple(map(int, np.unravel_index(support[0], direction.shape)))
         if slope.excess <= 1 or slope.bend > abs(slope.analytic - slope.numeric) / 2:
@@ -258,14 +249,11 @@ class Trial:
 
     def _check_backpropagate(self) -> None:
         self.layer.zero_grad()
-        with enable_grad():
-            for call in (0, 1):
-                self._forward(call)
+        self._forward_twice()
         for call in (1, 0):
             self.layer.backpropagate(*self.upstream[call])
-        for variable in self.parameters:
-            assert variable.parameter is not None and variable.grad is not None
-            if not np.allclose(variable.parameter.grad.numpy(), variable.grad, TOLERANCE, 1e-12):
+        for variable, parameter in zip(self.parameters, self.layer.parameters(), strict=True):
+            if not np.allclose(parameter.grad.numpy(), variable.grad, TOLERANCE, 1e-12):
                 raise GradientError(
                     f"{self.name}: backpropagate and backward give different gradients for "
                     f"{variable.name}; needs_input_grad may skip only the inputs' gradients"

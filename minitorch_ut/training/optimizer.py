@@ -147,10 +147,11 @@ class Optimizer(ABC):
                         moments.append(creation.zeros_like(parameter._precise()))
 
     def _trained_mask(self, trained: list[bool]) -> Tensor:
-        key = (self._counts.device, *trained)
+        device = self._counts.device
+        key = (device, *trained)
         if key not in self._trained_masks:
             with tracing.recording(None):
-                self._trained_masks[key] = creation.tensor([*trained, False], "int64", key[0])
+                self._trained_masks[key] = creation.tensor([*trained, False], "int64", device)
         return self._trained_masks[key]
 
     def _state_tensors(self) -> list[Tensor]:
@@ -158,7 +159,7 @@ class Optimizer(ABC):
         moments = [moment for each in self._moments for moment in each]
         return [*self._parameters, *moments, self._counts, self._rate]
 
-    def _operands(self, positions: list[int], moments: int) -> list[list[Tensor | None]]:
+    def _operands(self, positions: list[int], moments: int) -> list[list[Any]]:
         """What an update writes: master weights, bfloat16 copies, gradients, and each moment."""
         parameters = [self._parameters[position] for position in positions]
         return [
@@ -176,8 +177,8 @@ class Optimizer(ABC):
     def _check_backward_has_run(self) -> None:
         if waiting := self._waiting_layers(frozen_too=False):
             raise OrderError(
-                f"{self._name}.step(): {type(waiting[0]).__name__} has a call without its backward; "
-                "run that backward, make such calls under mt.no_grad() or .eval(), "
+                f"{self._name}.step(): {type(waiting[0]).__name__} has a call without its "
+                "backward; run that backward, make such calls under mt.no_grad() or .eval(), "
                 "or discard them with zero_grad()"
             )
 

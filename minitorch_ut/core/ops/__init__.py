@@ -1,1 +1,1 @@
-"""Ops check their arguments and hand them to a back end. `minitorch_ut.ops` lists the public ones."""
+"""Ops check their arguments and call a back end. `minitorch_ut.ops` lists the public ones."""

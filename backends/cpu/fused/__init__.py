@@ -1,0 +1,15 @@
+"""The CPU's fused ops, by family. What a kernel cannot take goes to its composite twin.
+
+A method's docstring says what its kernel takes; `minitorch-ut doctor` prints it.
+"""
+
+from minitorch_ut.backends.cpu.fused.attention import AttentionOps
+from minitorch_ut.backends.cpu.fused.dense import DenseOps
+from minitorch_ut.backends.cpu.fused.losses import LossOps
+from minitorch_ut.backends.cpu.fused.normalization import NormalizationOps
+from minitorch_ut.backends.cpu.fused.optimizers import OptimizerOps
+from minitorch_ut.backends.cpu.fused.random import RandomOps
+
+
+class CpuBackend(AttentionOps, DenseOps, LossOps, NormalizationOps, OptimizerOps, RandomOps):
+    pass

@@ -1,0 +1,89 @@
+"""Softmax and attention."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy import float32 as f32
+
+from minitorch_ut.backends.composite import Arrays
+from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.cpu.fused.base import FusedOps, all_float32
+from minitorch_ut.backends.dtypes import BOOL, FLOAT32, DType
+from minitorch_ut.backends.options import (
+    AttentionOptions,
+)
+
+
+class AttentionOps(FusedOps):
+    def softmax(
+        self, x: Array, dtype: DType, scale: float, allow: Array | None, causal: bool
+    ) -> Array:
+        """float32, unmasked"""
+        if allow is not None or causal or not all_float32(x):
+            return super().softmax(x, dtype, scale, allow, causal)
+        y = self.empty(x.shape, FLOAT32)
+        self.kernels.softmax.forward(self._rows(y), self._rows(x), f32(scale))
+        return self.cast(y, dtype)
+
+    def softmax_backward(self, grad: Array, y: Array, scale: float) -> Array:
+        """float32"""
+        if not all_float32(grad, y):
+            return super().softmax_backward(grad, y, scale)
+        dx = self.empty(y.shape, FLOAT32)
+        self.kernels.softmax.backward(self._rows(dx), self._rows(grad), self._rows(y), f32(scale))
+        return dx
+
+    def _attention_options(
+        self, q: Array, k: Array, allow: Array | None, key: Array | None, options: AttentionOptions
+    ) -> tuple[Any, ...]:
+        scores = (*q.shape[:3], k.shape[2])
+        if allow is None:
+            mask = np.empty((*scores[:3], 0), BOOL)
+        else:
+            mask = self.view(allow, self.layout_of(np.broadcast_to(allow, scores)))
+        workers = min(self.kernels.workers_for(math.prod(scores)), scores[0] * scores[1])
+        scratch = self.empty((workers, 3, self.kernels.attention.BLOCK * scores[3]), FLOAT32)
+        dropout = self._dropout_options(key, options.dropout)
+        return mask, options.scale, options.causal, dropout, scratch
+
+    def attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        allow: Array | None,
+        key: Array | None,
+        options: AttentionOptions,
+    ) -> Arrays:
+        """float32"""
+        if not all_float32(q, k, v):
+            return super().attention(q, k, v, allow, key, options)
+        batch, heads, length, _ = q.shape
+        out = self.empty((batch, length, heads, v.shape[3]), FLOAT32)
+        rest = self._attention_options(q, k, allow, key, options)
+        with self.kernels.single_threaded:
+            self.kernels.attention.forward(out.swapaxes(1, 2), *map(self.as_rows, (q, k, v)), *rest)
+        return out, None
+
+    def attention_backward(
+        self,
+        grad: Array,
+        q: Array,
+        k: Array,
+        v: Array,
+        out: Array,
+        memo: Array | None,
+        allow: Array | None,
+        key: Array | None,
+        options: AttentionOptions,
+        joined: bool,
+    ) -> Arrays:
+        """float32"""
+        if not all_float32(q, k, v):
+            return super().attention_backward(grad, q, k, v, out, memo, allow, key, options, joined)
+        results, grads = self._empty_attention_grads(q, k, v, joined)
+        rest = self._attention_options(q, k, allow, key, options)
+        with self.kernels.single_threaded:
+            self.kernels.attention.backward(*grads, *map(self.as_rows, (grad, q, k, v)), *rest)
+        return results

@@ -1,0 +1,63 @@
+"""What the fused families share."""
+
+import functools
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy import float32 as f32
+
+from minitorch_ut.backends.contract import Array, Replay
+from minitorch_ut.backends.cpu.primitives import NumpyBackend
+from minitorch_ut.backends.dtypes import FLOAT32
+from minitorch_ut.backends.options import (
+    dropout_scale,
+    dropout_threshold,
+)
+from minitorch_ut.backends.program import Program
+
+if TYPE_CHECKING:
+    from types import ModuleType
+
+NO_VECTOR, NO_MATRIX, NO_KEY = np.empty(0, f32), np.empty((0, 0), f32), np.empty(0, np.int64)
+
+
+def all_float32(*arrays: Array | None) -> bool:
+    return all(array is None or (array.dtype == FLOAT32 and array.size) for array in arrays)
+
+
+def writable_in_place(*arrays: Array | None) -> bool:
+    return all_float32(*arrays) and all(x is None or x.flags.c_contiguous for x in arrays)
+
+
+class FusedOps(NumpyBackend):
+    @functools.cached_property
+    def kernels(self) -> "ModuleType":
+        # Numba takes a second to load, which a model on its way to a GPU should not pay.
+        from minitorch_ut.backends.cpu import kernels
+
+        return kernels
+
+    def compile(self, program: Program, arguments: list[Array], state: list[Array]) -> Replay:
+        run = super().compile(program, arguments, state)
+
+        def replay(arguments: list[Array], state: list[Array]) -> tuple[list[Array], list[Array]]:
+            with self.kernels.single_threaded:
+                return run(arguments, state)
+
+        return replay
+
+    def _workers(self, x: Array) -> int:
+        workers: int = self.kernels.workers_for(x.size)
+        return workers
+
+    def _flat(self, x: Array | None) -> Array:
+        return NO_VECTOR if x is None else self.pack(x).reshape(-1)
+
+    def _rows(self, x: Array | None) -> Array:
+        return NO_MATRIX if x is None else self.pack(x).reshape(-1, x.shape[-1])
+
+    def _bias(self, bias: Array | None, width: int) -> Array:
+        return self.full((width,), 0, FLOAT32) if bias is None else self.pack(bias)
+
+    def _dropout_options(self, key: Array | None, p: float) -> tuple[Array, int, f32]:
+        return NO_KEY if key is None else key, dropout_threshold(p), f32(dropout_scale(p))

@@ -1,0 +1,40 @@
+"""LayerNorm."""
+
+from numpy import float32 as f32
+
+from minitorch_ut.backends.composite import Arrays
+from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.cpu.fused.base import FusedOps, all_float32, writable_in_place
+from minitorch_ut.backends.dtypes import FLOAT32
+
+
+class NormalizationOps(FusedOps):
+    def layer_norm(self, x: Array, weight: Array, bias: Array | None, eps: float) -> Arrays:
+        """float32"""
+        if not all_float32(x):
+            return super().layer_norm(x, weight, bias, eps)
+        y, stats = self.empty(x.shape, FLOAT32), self.empty((len(x), 2), FLOAT32)
+        inputs = self.pack(x), self.pack(weight), self._bias(bias, len(weight))
+        self.kernels.normalization.forward(y, stats, *inputs, f32(eps), self._workers(x))
+        return y, stats
+
+    def layer_norm_backward(
+        self,
+        grad: Array,
+        x: Array,
+        weight: Array,
+        stats: Array,
+        residual_grad: Array | None,
+        weight_grad: Array | None,
+        bias_grad: Array | None,
+    ) -> Arrays:
+        """float32"""
+        if not (all_float32(x) and writable_in_place(weight_grad, bias_grad)):
+            return super().layer_norm_backward(
+                grad, x, weight, stats, residual_grad, weight_grad, bias_grad
+            )
+        dx = self.empty(x.shape, FLOAT32)
+        inputs = *map(self.pack, (grad, x, weight, stats)), self._rows(residual_grad)
+        sums = self._flat(weight_grad), self._flat(bias_grad)
+        self.kernels.normalization.backward(dx, *inputs, *sums, self._workers(x))
+        return dx, None, None

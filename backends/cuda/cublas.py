@@ -1,0 +1,212 @@
+"""Matrix products through cuBLASLt.
+
+cuBLASLt is column-major, so the row-major `out = a @ b` is given to it as `out.T = b.T @ a.T`.
+"""
+
+import functools
+import itertools
+import weakref
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+from nvmath.bindings import cublasLt as lt  # noqa: N813
+
+from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.cuda.launch import address
+from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType
+from minitorch_ut.backends.layout import leading_dimension, merge_axes
+from minitorch_ut.backends.settings import settings
+from minitorch_ut.errors import DeviceError
+
+WORKSPACE_BYTES = 32 << 20
+# The library's codes: cudaDataType_t and cublasComputeType_t.
+DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, BFLOAT16: 14}
+COMPUTE_32F, COMPUTE_64F, COMPUTE_TF32 = 68, 70, 77
+FULL_ALIGNMENT = 256
+
+# By activation, and whether there is a bias. GELU also stores its input, for backward.
+EPILOGUES = {
+    (None, False): lt.Epilogue.DEFAULT,
+    (None, True): lt.Epilogue.BIAS,
+    ("gelu", False): lt.Epilogue.GELU_AUX,
+    ("gelu", True): lt.Epilogue.GELU_AUX_BIAS,
+}
+
+
+class NoAlgorithm(DeviceError):  # noqa: N818
+    """cuBLASLt has no kernel for this product."""
+
+
+class Matrix(NamedTuple):
+    """One operand as it lies in memory: `rows` of `columns`, `pitch` elements apart."""
+
+    dtype: DType
+    rows: int
+    columns: int
+    pitch: int
+    transposed: bool
+    batch_stride: int
+    alignment: int
+
+
+class Problem(NamedTuple):
+    a: Matrix
+    b: Matrix
+    out: Matrix
+    batch: int
+    epilogue: int
+    allow_tf32: bool
+
+
+def _describe(x: Array, batch_stride: int, offsets: int) -> Matrix:
+    """`offsets` has a bit set for each that may be set in the address of one of its matrices."""
+    shape, strides = x.shape[-2:], tuple(step // x.itemsize for step in x.strides[-2:])
+    pitch = leading_dimension(shape, strides)
+    transposed = pitch is None
+    if pitch is None:
+        shape = shape[::-1]
+        pitch = leading_dimension(shape, strides[::-1])
+        assert pitch is not None
+    offsets |= FULL_ALIGNMENT | (pitch | batch_stride) * x.itemsize
+    return Matrix(x.dtype, shape[0], shape[1], pitch, transposed, batch_stride, offsets & -offsets)
+
+
+def _set(setter: Any, target: int, attribute: int, value: int, dtype: Any) -> None:
+    boxed = np.array([value], dtype)
+    setter(target, attribute, boxed.ctypes.data, boxed.nbytes)
+
+
+class Plan:
+    """The descriptors of one problem, and the algorithm that cuBLASLt's heuristic picks for it."""
+
+    def __init__(self, handle: int, problem: Problem, pointers: dict[int, int]) -> None:
+        self.handle = handle
+        wide = problem.out.dtype == FLOAT64
+        tf32 = problem.allow_tf32 and problem.a.dtype == FLOAT32
+        scale_dtype = FLOAT64 if wide else FLOAT32
+        self.factors = np.array([0, 1], scale_dtype)
+        self.zero = self.factors.ctypes.data
+        self.one = self.zero + self.factors.itemsize
+
+        compute = COMPUTE_64F if wide else COMPUTE_TF32 if tf32 else COMPUTE_32F
+        self.operation = lt.matmul_desc_create(compute, DATA_TYPES[scale_dtype])
+        weakref.finalize(self, lt.matmul_desc_destroy, self.operation)
+        describe = functools.partial(_set, lt.matmul_desc_set_attribute, self.operation)
+        describe(lt.MatmulDescAttribute.TRANSA, problem.b.transposed, np.int32)
+        describe(lt.MatmulDescAttribute.TRANSB, problem.a.transposed, np.int32)
+        describe(lt.MatmulDescAttribute.EPILOGUE, problem.epilogue, np.uint32)
+        if lt.MatmulDescAttribute.EPILOGUE_AUX_POINTER in pointers:
+            describe(lt.MatmulDescAttribute.EPILOGUE_AUX_LD, problem.out.columns, np.int64)
+        self.point(pointers)
+        self.a, self.b, self.out = (self._layout(x, problem.batch) for x in problem[:3])
+        self.choice = self._choose(problem)
+        self.algorithm = self.choice.ctypes.data
+        self.workspace_bytes = int(self.choice["workspace_size"][0])
+
+    def point(self, pointers: dict[int, int]) -> None:
+        for attribute, pointer in pointers.items():
+            _set(lt.matmul_desc_set_attribute, self.operation, attribute, pointer, np.uint64)
+
+    def _layout(self, x: Matrix, batch: int) -> int:
+        layout: int = lt.matrix_layout_create(DATA_TYPES[x.dtype], x.columns, x.rows, x.pitch)
+        weakref.finalize(self, lt.matrix_layout_destroy, layout)
+        if batch > 1:
+            describe = functools.partial(_set, lt.matrix_layout_set_attribute, layout)
+            describe(lt.MatrixLayoutAttribute.BATCH_COUNT, batch, np.int32)
+            describe(lt.MatrixLayoutAttribute.STRIDED_BATCH_OFFSET, x.batch_stride, np.int64)
+        return layout
+
+    def _choose(self, problem: Problem) -> Any:
+        choice, found = np.zeros(1, lt.matmul_heuristic_result_dtype), np.zeros(1, np.int32)
+        preference, wish = lt.matmul_preference_create(), lt.MatmulPreferenceAttribute
+        prefer = functools.partial(_set, lt.matmul_preference_set_attribute, preference)
+        try:
+            prefer(wish.MAX_WORKSPACE_BYTES, WORKSPACE_BYTES, np.uint64)
+            # Left to itself, split-k may add its parts in bfloat16.
+            prefer(wish.REDUCTION_SCHEME_MASK, lt.ReductionScheme.COMPUTE_TYPE, np.uint32)
+            prefer(wish.MIN_ALIGNMENT_A_BYTES, problem.b.alignment, np.uint32)
+            prefer(wish.MIN_ALIGNMENT_B_BYTES, problem.a.alignment, np.uint32)
+            prefer(wish.MIN_ALIGNMENT_C_BYTES, problem.out.alignment, np.uint32)
+            prefer(wish.MIN_ALIGNMENT_D_BYTES, problem.out.alignment, np.uint32)
+            lt.matmul_algo_get_heuristic(
+                self.handle, self.operation, self.b, self.a, self.out, self.out,
+                preference, 1, choice.ctypes.data, found.ctypes.data,
+            )  # fmt: skip
+        except lt.cuBLASLtError as error:
+            raise NoAlgorithm(f"cuBLASLt refused {problem}: {error}") from None
+        finally:
+            lt.matmul_preference_destroy(preference)
+        if not found[0]:
+            raise NoAlgorithm(f"cuBLASLt has no kernel for {problem}")
+        return choice
+
+    def run(self, addresses: list[int], addend: int) -> None:
+        a, b, out = addresses
+        # From the pool each time: streams and graphs then never share one.
+        workspace = cupy.cuda.alloc(self.workspace_bytes)
+        lt.matmul(
+            self.handle, self.operation, self.one, b, self.b, a, self.a,
+            self.one if addend else self.zero, addend or out, self.out, out, self.out,
+            self.algorithm, workspace.ptr, self.workspace_bytes, cupy.cuda.get_current_stream().ptr,
+        )  # fmt: skip
+
+
+class Cublas:
+    MAX_PLANS = 1024
+    # The library launches one grid layer for each matrix of a batch.
+    MAX_BATCH = 65535
+
+    def __init__(self) -> None:
+        self.handle = lt.create()
+        self._plans: dict[Problem, Plan] = {}
+
+    def matmul(
+        self,
+        out: Array,
+        a: Array,
+        b: Array,
+        addend: Array | None = None,
+        bias: Array | None = None,
+        gelu_input: Array | None = None,
+    ) -> None:
+        """`out = a @ b + addend + bias`; or its GELU, with the sum left in `gelu_input`.
+
+        `a` and `b` are row-major or column-major. `out` is row-major, and `addend` lies as it does.
+        """
+        operands = a, b, out
+        lengths, strides = merge_axes(out.shape[:-2], [x.strides[:-2] for x in operands])
+        # The library steps along one batch axis: the longest. The others are a loop.
+        inner = lengths.index(max(lengths))
+        matrices = []
+        for x, steps in zip(operands, strides, strict=True):
+            offsets = functools.reduce(int.__or__, steps, address(x))
+            offsets |= address(addend) if x is out else 0
+            matrices.append(_describe(x, steps[inner] // x.itemsize, offsets))
+
+        pointers = {}
+        if bias is not None:
+            pointers[lt.MatmulDescAttribute.BIAS_POINTER] = address(bias)
+        if gelu_input is not None:
+            pointers[lt.MatmulDescAttribute.EPILOGUE_AUX_POINTER] = address(gelu_input)
+        epilogue = EPILOGUES[None if gelu_input is None else "gelu", bias is not None]
+
+        starts = [range(0, n, self.MAX_BATCH if i == inner else 1) for i, n in enumerate(lengths)]
+        for index in itertools.product(*starts):
+            batch = min(self.MAX_BATCH, lengths[inner] - index[inner])
+            problem = Problem(
+                matrices[0], matrices[1], matrices[2], batch, epilogue, settings.allow_tf32
+            )
+            addresses = [
+                address(x) + sum(map(int.__mul__, index, steps))
+                for x, steps in zip(operands, strides, strict=True)
+            ]
+            self._plan(problem, pointers).run(addresses, address(addend))
+
+    def _plan(self, problem: Problem, pointers: dict[int, int]) -> Plan:
+        if (plan := self._plans.get(problem)) is None:
+            if len(self._plans) >= self.MAX_PLANS:
+                del self._plans[next(iter(self._plans))]
+            plan = self._plans[problem] = Plan(self.handle, problem, pointers)
+        plan.point(pointers)
+        return plan

@@ -1,0 +1,15 @@
+"""CUDA's fused ops, by family. What a kernel cannot take goes to its composite twin.
+
+A method's docstring says what its kernel takes; `minitorch-ut doctor` prints it.
+"""
+
+from minitorch_ut.backends.cuda.fused.attention import AttentionOps
+from minitorch_ut.backends.cuda.fused.dense import DenseOps
+from minitorch_ut.backends.cuda.fused.losses import LossOps
+from minitorch_ut.backends.cuda.fused.normalization import NormalizationOps
+from minitorch_ut.backends.cuda.fused.optimizers import OptimizerOps
+from minitorch_ut.backends.cuda.fused.random import RandomOps
+
+
+class CudaBackend(AttentionOps, DenseOps, LossOps, NormalizationOps, OptimizerOps, RandomOps):
+    pass

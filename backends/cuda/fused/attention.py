@@ -1,0 +1,176 @@
+"""Softmax, and attention by cuDNN. What cuDNN cannot take runs as batched matmuls and softmax."""
+
+import functools
+import math
+import struct
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from minitorch_ut.backends.composite import Arrays
+from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.cuda.fused.base import FusedOps, has_kernel
+from minitorch_ut.backends.cuda.launch import BLOCK, WARP, address, blocks_for
+from minitorch_ut.backends.dtypes import BFLOAT16, BOOL, FLOAT32, DType
+from minitorch_ut.backends.options import AttentionOptions
+from minitorch_ut.backends.settings import settings
+from minitorch_ut.errors import DeviceError
+
+if TYPE_CHECKING:
+    from minitorch_ut.backends.cuda.cudnn_attention import CudnnAttention
+
+# `Mask` of softmax.cu.
+MASK = struct.Struct("=Q7q")
+# Up to this many keys, cuDNN's deterministic backward is also its quicker one on Hopper.
+SHORT_CONTEXT = 256
+
+
+def _row_geometry(x: Array) -> tuple[int, int, int, int]:
+    """Threads for each row, blocks, rows and their width."""
+    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
+    lanes = WARP if width <= 1024 else BLOCK
+    return lanes, blocks_for(rows, BLOCK // lanes), rows, width
+
+
+class AttentionOps(FusedOps):
+    @functools.cached_property
+    def cudnn(self) -> "CudnnAttention":
+        # Loaded on first use: a model without attention should not wait for it.
+        try:
+            from minitorch_ut.backends.cuda.cudnn_attention import CudnnAttention
+
+            return CudnnAttention()
+        except (ImportError, OSError, RuntimeError) as error:
+            raise DeviceError(
+                f"cuDNN failed to load ({error}); it comes with the cuda12 and cuda13 extras, "
+                'as in `pip install ".[cuda13]"`'
+            ) from error
+
+    def versions(self) -> dict[str, str]:
+        return super().versions() | {"cuDNN": self.cudnn.version}
+
+    def softmax(
+        self, x: Array, dtype: DType, scale: float, allow: Array | None, causal: bool
+    ) -> Array:
+        """float32, bfloat16"""
+        if not has_kernel(x):
+            return super().softmax(x, dtype, scale, allow, causal)
+        strides = [0] * 4
+        if allow is not None:
+            strides = [
+                0 if n == 1 else step for n, step in zip(allow.shape, allow.strides, strict=True)
+            ]
+        heads, queries = x.shape[1:3] if x.ndim == 4 else (1, 1)
+        mask = np.frombuffer(MASK.pack(address(allow), *strides, heads, queries, causal), "V64")
+        y = self.empty(x.shape, dtype)
+        lanes, grid, *sizes = _row_geometry(x)
+        args = y, self.pack(x), mask, *sizes, scale
+        self.launch("softmax.softmax", (dtype, x.dtype, lanes), grid, args)
+        return y
+
+    def softmax_backward(self, grad: Array, y: Array, scale: float) -> Array:
+        """float32, bfloat16"""
+        if not has_kernel(grad, y):
+            return super().softmax_backward(grad, y, scale)
+        dx = self.empty(y.shape, y.dtype)
+        lanes, grid, *sizes = _row_geometry(y)
+        args = dx, self.pack(grad), self.pack(y), *sizes, scale
+        self.launch("softmax.softmax_backward", (y.dtype, grad.dtype, lanes), grid, args)
+        return dx
+
+    def suits_cudnn(
+        self, q: Array, k: Array, v: Array, allow: Array | None, options: AttentionOptions
+    ) -> bool:
+        queries, (keys, width) = q.shape[2], k.shape[2:]
+        needs_bias = allow is not None or (options.causal and queries != keys)
+        return bool(
+            q.dtype == BFLOAT16
+            and self.capability >= 80
+            and q.size
+            and width == v.shape[3]
+            and width % 8 == 0
+            and width <= 128
+            and options.dropout < 1
+            and options.scale > 0
+            and (keys % 8 == 0 or not needs_bias)
+            # With very negative scores, its backward gives NaN for one query, and for keys that
+            # end half-way through a tile unless its own causal mask hides the other half.
+            and min(queries, keys) > 1
+            and (keys % 128 != 64 or (options.causal and queries == keys))
+            # Only Hopper's deterministic backward has been run.
+            and (self.capability == 90 or not settings.deterministic)
+        )
+
+    def _aligned(self, x: Array) -> Array:
+        """cuDNN reads 16 bytes at a time along the last axis."""
+        steps = [step for step, n in zip(x.strides[:3], x.shape, strict=False) if n > 1]
+        usable = x.strides[3] == x.itemsize and all(step > 0 and step % 16 == 0 for step in steps)
+        return x if usable and address(x) % 16 == 0 else self.copy(x, x.dtype)
+
+    def _bias(
+        self, q: Array, k: Array, allow: Array | None, options: AttentionOptions
+    ) -> tuple[Array | None, Array | None, AttentionOptions]:
+        """The mask as a bias, whether each query sees any key, and the options left for cuDNN.
+
+        A query that sees no key is let see all, to keep NaN away; the caller zeroes its row.
+        """
+        lengths = q.shape[2], k.shape[2]
+        own_causal = options.causal and lengths[0] == lengths[1]
+        if allow is None and own_causal == options.causal:
+            return None, None, options
+        visible: Array = self._visible(lengths, allow, options.causal)
+        shape = (1,) * (4 - visible.ndim) + visible.shape
+        visible = self.xp.broadcast_to(visible, (*shape[:2], *lengths))
+        sees = self.reduce("max", visible, (3,), BOOL)
+        bias = self.elementwise("where", [visible | ~sees, 0.0, -math.inf], FLOAT32, BFLOAT16)
+        return bias, sees.swapaxes(1, 2), options._replace(causal=own_causal)
+
+    def _zero_unless(self, sees: Array | None, x: Array) -> Array:
+        if sees is None:
+            return self.pack(x)
+        return self.elementwise("where", [sees, x, 0.0], x.dtype, x.dtype)
+
+    def attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        allow: Array | None,
+        key: Array | None,
+        options: AttentionOptions,
+    ) -> Arrays:
+        """bfloat16 by cuDNN, head width 8n up to 128"""
+        if not self.suits_cudnn(q, k, v, allow, options):
+            return super().attention(q, k, v, allow, key, options)
+        batch, heads, length, width = q.shape
+        out = self.empty((batch, length, heads, width), BFLOAT16)
+        stats = self.empty((batch, heads, length, 1), FLOAT32)
+        bias, sees, options = self._bias(q, k, allow, options)
+        arrays = *map(self._aligned, (q, k, v)), out.swapaxes(1, 2), stats
+        self.cudnn.run(arrays, bias, key, options)
+        return self._zero_unless(sees, out), stats
+
+    def attention_backward(
+        self,
+        grad: Array,
+        q: Array,
+        k: Array,
+        v: Array,
+        out: Array,
+        memo: Array | None,
+        allow: Array | None,
+        key: Array | None,
+        options: AttentionOptions,
+        joined: bool,
+    ) -> Arrays:
+        """bfloat16 by cuDNN, head width 8n up to 128"""
+        # The memo says which forward ran: cuDNN's has float32 statistics, the other's its weights.
+        if memo is None or memo.dtype == q.dtype:
+            return super().attention_backward(grad, q, k, v, out, memo, allow, key, options, joined)
+        results, grads = self._empty_attention_grads(q, k, v, joined)
+        bias, sees, options = self._bias(q, k, allow, options)
+        grad = self._zero_unless(sees, grad.swapaxes(1, 2)).swapaxes(1, 2)
+        arrays = *map(self._aligned, (q, k, v)), out, memo, self._aligned(grad), *grads
+        quicker = self.capability == 90 and k.shape[2] <= SHORT_CONTEXT
+        self.cudnn.run(arrays, bias, key, options, settings.deterministic or quicker)
+        return results

@@ -1,0 +1,44 @@
+"""Cross-entropy."""
+
+from minitorch_ut.backends.composite import Arrays
+from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.cuda.fused.base import FusedOps, has_kernel
+from minitorch_ut.backends.cuda.launch import BLOCK, WARP, WIDE_BLOCK, pack_size
+from minitorch_ut.backends.dtypes import FLOAT32
+
+
+class LossOps(FusedOps):
+    def cross_entropy(
+        self,
+        logits: Array,
+        targets: Array,
+        ignore_index: int,
+        denominator: Array | None,
+        overwrite: bool,
+    ) -> Arrays:
+        """float32, bfloat16"""
+        if not has_kernel(logits):
+            return super().cross_entropy(logits, targets, ignore_index, denominator, overwrite)
+        (rows, classes), targets = logits.shape, self.pack(targets)
+        source = self.as_rows(logits)
+        in_place = overwrite and source is logits
+        grad = logits if in_place else self.empty_rows(rows, classes, logits.dtype)
+        if denominator is None:
+            denominator = self.empty((), FLOAT32)
+            args = denominator, targets, rows, ignore_index
+            self.launch("losses.count_targets", (targets.dtype,), 1, args, WIDE_BLOCK)
+
+        losses, loss = self.empty((rows,), FLOAT32), self.empty((), FLOAT32)
+        grad_pitch, pitch = self.row_pitch(grad) or classes, self.row_pitch(source) or classes
+        pack = pack_size(grad_pitch | pitch, source, grad)
+        threads = WARP if classes <= 1024 else BLOCK if classes <= 16384 else WIDE_BLOCK
+        arrays = losses, grad, grad_pitch, source, pitch, targets, denominator
+        self.launch(
+            "losses.cross_entropy",
+            (logits.dtype, pack, threads, targets.dtype),
+            rows,
+            (*arrays, classes, ignore_index, *self.fault_arguments("target")),
+            threads,
+        )
+        self.launch("losses.mean_loss", (), 1, (loss, losses, denominator, rows), WIDE_BLOCK)
+        return loss, None if in_place else grad

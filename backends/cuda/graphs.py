@@ -1,0 +1,110 @@
+"""A program as one CUDA graph."""
+
+import functools
+import itertools
+
+import cupy
+
+from minitorch_ut.backends.contract import Array, Primitives
+from minitorch_ut.backends.program import Instruction, Program
+
+# These only add to a gradient buffer, which nothing reads until the optimizer runs. Small ones
+# leave most of the GPU idle, so they go on branches of the graph beside the rest of backward.
+BRANCHING_OPS = {"accumulate_matmul", "accumulate_rows", "scatter_add"}
+BRANCHES = 3
+# What branches read cannot be reused until they rejoin; this bounds that memory.
+MAX_HELD_BYTES = 32 << 20
+MAX_BYTES_READ_ON_A_BRANCH = 4 << 20
+
+
+class Branches:
+    """Runs instructions on the capturing stream or beside it, with the results of program order."""
+
+    def __init__(self, backend: Primitives, main: cupy.cuda.Stream) -> None:
+        self.backend, self.main = backend, main
+        self.streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(BRANCHES)]
+        self.turns = itertools.cycle(self.streams)
+        # What the branches have used since they last rejoined.
+        self.held: dict[int, Array] = {}
+        self.held_bytes = 0
+        self.written: dict[int, cupy.cuda.Stream] = {}
+        self.targets: list[Array] = []
+
+    def run(self, instruction: Instruction, arrays: dict[int, Array]) -> None:
+        writes = set(instruction.slots_written())
+        reads = set(instruction.slots_read()) - writes
+        size = sum(arrays[slot].nbytes for slot in reads)
+        branches = instruction.op in BRANCHING_OPS and size <= MAX_BYTES_READ_ON_A_BRANCH
+        if (
+            not reads.isdisjoint(self.written)
+            or not writes.isdisjoint(self.held)
+            or (self.held_bytes + size > MAX_HELD_BYTES if branches else writes & set(self.written))
+        ):
+            self.join()
+        if not branches:
+            instruction.run(self.backend, arrays)
+            return
+        # Writes to one buffer stay on one branch, and so in order.
+        (target,) = writes
+        stream = self.written.setdefault(target, next(self.turns))
+        self.held |= {slot: arrays[slot] for slot in reads}
+        self.held_bytes += size
+        self.targets.append(arrays[target])
+        stream.wait_event(self.main.record())
+        with stream:
+            instruction.run(self.backend, arrays)
+
+    def join(self) -> None:
+        for stream in self.streams:
+            if any(stream is used for used in self.written.values()):
+                self.main.wait_event(stream.record())
+        self.held, self.held_bytes, self.written, self.targets = {}, 0, {}, []
+
+
+class Graph:
+    """Owns every address that the graph uses, apart from the state's."""
+
+    def __init__(
+        self, backend: Primitives, program: Program, arguments: list[Array], state: list[Array]
+    ) -> None:
+        self.backend = backend
+        self.arguments = [backend.empty(x.shape, x.dtype) for x in arguments]
+        # CuPy's pools know nothing of graphs: the shared one would hand this memory to others, and
+        # even a private one frees its idle blocks when memory is short, unless they are held here.
+        self.blocks: list[cupy.cuda.Memory] = []
+        pool = cupy.cuda.MemoryPool(functools.partial(_allocate_and_keep, self.blocks))
+        arrays = program.bind(self.arguments, state)
+        stream = cupy.cuda.Stream(non_blocking=True)
+        branches = Branches(backend, stream)
+        with stream, cupy.cuda.using_allocator(pool.malloc):
+            stream.begin_capture()
+            try:
+                for instruction in program.instructions:
+                    branches.run(instruction, arrays)
+            finally:
+                branches.join()
+                self.graph = stream.end_capture()
+        self.outputs = [arrays[slot] for slot in program.outputs]
+
+    @property
+    def reserved_bytes(self) -> int:
+        return sum(block.size for block in self.blocks)
+
+    def __call__(
+        self, arguments: list[Array], state: list[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        for own, given in zip(self.arguments, arguments, strict=True):
+            _copy(own, given)
+        self.graph.launch(cupy.cuda.get_current_stream())
+        # The next launch overwrites the graph's own outputs.
+        return [_copy(self.backend.empty(x.shape, x.dtype), x) for x in self.outputs], state
+
+
+def _allocate_and_keep(blocks: list[cupy.cuda.Memory], size: int) -> cupy.cuda.MemoryPointer:
+    blocks.append(cupy.cuda.Memory(size))
+    return cupy.cuda.MemoryPointer(blocks[-1], 0)
+
+
+def _copy(target: Array, source: Array) -> Array:
+    target.data.copy_from_device_async(source.data, source.nbytes)
+    return target

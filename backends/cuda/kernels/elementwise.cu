@@ -1,0 +1,153 @@
+// Element-wise ops, copies and casts, over any strides. Each op is NumPy's of that name.
+#include "common.cuh"
+
+constexpr int MAX_AXES = 6;
+constexpr int PER_THREAD = 4;
+
+// An array, or a number when `data` is absent. Axes run from the innermost outwards.
+struct Operand {
+  void* data;
+  i64 strides[MAX_AXES];
+  double real;
+  i64 integer;
+};
+
+struct Operands {
+  Operand out, a, b, c;
+  i64 shape[MAX_AXES];
+  i64 size;
+};
+
+// The type of an operand that is a number, or that the op does not have.
+struct Number {};
+
+template <typename T> constexpr bool is_real = T(0.5) != T(0) && sizeof(T) > 1;
+template <typename T> constexpr bool is_array = true;
+template <> constexpr bool is_array<Number> = false;
+
+template <typename T>
+__device__ inline T floor_remainder(T a, T b) {
+  T rest;
+  if constexpr (is_real<T>) {
+    rest = fmod(a, b);
+  } else {
+    rest = b == 0 ? 0 : a % b;
+  }
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+template <typename T>
+__device__ inline T floor_quotient(T a, T b) {
+  if constexpr (is_real<T>) {
+    return b == 0 ? a / b : rint((a - fmod(a, b)) / b) - (fmod(a, b) != floor_remainder(a, b));
+  } else {
+    return b == 0 ? 0 : a / b - (a % b != floor_remainder(a, b));
+  }
+}
+
+template <typename T>
+__device__ inline T raise(T base, T exponent) {
+  if constexpr (is_real<T>) {
+    return exponent == 2 ? base * base : pow(base, exponent);
+  } else {
+    T result = 1;
+    for (; exponent > 0; exponent /= 2, base *= base) result *= exponent % 2 ? base : 1;
+    return result;
+  }
+}
+
+__device__ inline bool flip(bool a) { return !a; }
+template <typename T> __device__ inline T flip(T a) { return ~a; }
+
+#define DEFINE_OP(name, expression)                                       \
+  struct op_##name {                                                      \
+    template <typename T>                                                 \
+    __device__ static auto apply(T a, T b, T c) { return expression; }    \
+  };
+
+DEFINE_OP(copy, a)
+DEFINE_OP(where, a != 0 ? b : c)
+DEFINE_OP(add, a + b)
+DEFINE_OP(subtract, a - b)
+DEFINE_OP(multiply, a * b)
+DEFINE_OP(divide, a / b)
+DEFINE_OP(floor_divide, floor_quotient(a, b))
+DEFINE_OP(remainder, floor_remainder(a, b))
+DEFINE_OP(power, raise(a, b))
+DEFINE_OP(maximum, a > b || a != a ? a : b)
+DEFINE_OP(minimum, a < b || a != a ? a : b)
+DEFINE_OP(negative, -a)
+DEFINE_OP(absolute, a <= 0 ? 0 - a : a)
+DEFINE_OP(sign, a != a ? a : T((a > 0) - (a < 0)))
+DEFINE_OP(exp, exp(a))
+DEFINE_OP(log, log(a))
+DEFINE_OP(sqrt, sqrt(a))
+DEFINE_OP(sin, sin(a))
+DEFINE_OP(cos, cos(a))
+DEFINE_OP(tanh, tanh(a))
+DEFINE_OP(erf, erf(a))
+DEFINE_OP(sigmoid, 1 / (1 + exp(-a)))
+DEFINE_OP(isnan, a != a)
+DEFINE_OP(isfinite, bool(isfinite(a)))
+DEFINE_OP(equal, a == b)
+DEFINE_OP(not_equal, a != b)
+DEFINE_OP(less, a < b)
+DEFINE_OP(less_equal, a <= b)
+DEFINE_OP(greater, a > b)
+DEFINE_OP(greater_equal, a >= b)
+DEFINE_OP(bitwise_and, a & b)
+DEFINE_OP(bitwise_or, a | b)
+DEFINE_OP(bitwise_xor, a ^ b)
+DEFINE_OP(invert, flip(a))
+
+template <int AXES>
+struct Position {
+  i64 along[AXES];
+
+  __device__ Position(i64 index, const Operands& all) {
+#pragma unroll
+    for (int axis = 0; axis < AXES - 1; ++axis) {
+      // 32-bit division is several times quicker.
+      const i64 outer = all.size >> 32 ? index / all.shape[axis] : u32(index) / u32(all.shape[axis]);
+      along[axis] = index - outer * all.shape[axis];
+      index = outer;
+    }
+    along[AXES - 1] = index;
+  }
+
+  template <typename Stored>
+  __device__ Stored& in(const Operand& operand) const {
+    i64 offset = 0;
+#pragma unroll
+    for (int axis = 0; axis < AXES; ++axis) offset += along[axis] * operand.strides[axis];
+    return static_cast<Stored*>(operand.data)[offset];
+  }
+
+  template <typename T, typename Stored>
+  __device__ T read(const Operand& operand) const {
+    if constexpr (is_array<Stored>) {
+      return T(in<Stored>(operand));
+    } else {
+      return is_real<T> ? T(operand.real) : T(operand.integer);
+    }
+  }
+};
+
+// Computes in T. All loads come before any store, so that they are in flight together.
+template <typename Op, int AXES, typename T, typename Out, typename A, typename B, typename C>
+__global__ void __launch_bounds__(BLOCK) elementwise(const __grid_constant__ Operands all) {
+  const i64 first = i64(blockIdx.x) * BLOCK * PER_THREAD + threadIdx.x;
+  Out results[PER_THREAD];
+#pragma unroll
+  for (int i = 0; i < PER_THREAD; ++i) {
+    const Position<AXES> at(min(first + i * BLOCK, all.size - 1), all);
+    results[i] = Out(Op::apply(at.template read<T, A>(all.a), at.template read<T, B>(all.b),
+                               at.template read<T, C>(all.c)));
+  }
+#pragma unroll
+  for (int i = 0; i < PER_THREAD; ++i) {
+    if (first + i * BLOCK < all.size) {
+      Position<AXES>(first + i * BLOCK, all).template in<Out>(all.out) = results[i];
+    }
+  }
+}

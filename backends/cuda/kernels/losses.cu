@@ -1,0 +1,89 @@
+// Cross-entropy with its gradient, which may overwrite the logits.
+#include "common.cuh"
+
+constexpr int WIDE_BLOCK = 1024;
+
+// One block. The number of targets that are not ignored, or 1 if there is none.
+template <typename Id>
+__global__ void __launch_bounds__(WIDE_BLOCK)
+    count_targets(float* denominator, const Id* targets, i64 rows, i64 ignored) {
+  float count = 0;
+  for (i64 row = threadIdx.x; row < rows; row += WIDE_BLOCK) count += targets[row] != ignored;
+  count = reduce<WIDE_BLOCK>(count, Sum());
+  if (threadIdx.x == 0) *denominator = fmaxf(count, 1);
+}
+
+// A running maximum, and the sum of exp(x - maximum).
+template <typename T>
+struct RunningSoftmax {
+  // Finite, so that a run of -inf logits makes no NaN.
+  float peak = -3.4e38f, total = 0;
+
+  template <int N>
+  __device__ void add(const Pack<T, N>& logits) {
+    float new_peak = peak;
+#pragma unroll
+    for (int i = 0; i < N; ++i) new_peak = fmaxf(new_peak, logits[i]);
+    total *= exp_for<T>(peak - new_peak);
+    peak = new_peak;
+#pragma unroll
+    for (int i = 0; i < N; ++i) total += exp_for<T>(logits[i] - peak);
+  }
+};
+
+// One block for each row. It reads the row twice, the second time from the cache. A bad target
+// gives NaN, so that its step is skipped.
+template <typename T, int PACK, int THREADS, typename Id>
+__global__ void __launch_bounds__(THREADS)
+    cross_entropy(float* losses, T* grad, i64 grad_pitch, const T* logits, i64 pitch,
+                  const Id* targets, const float* denominator, i64 classes, i64 ignored,
+                  Fault* fault, i64 what) {
+  const i64 row = blockIdx.x, target = targets[row];
+  const bool counted = target != ignored, valid = target >= 0 && target < classes;
+  const int packed_end = classes / PACK * PACK, leftover = packed_end + threadIdx.x;
+  logits += row * pitch;
+  grad += row * grad_pitch;
+
+  float peak = 0, total = 1, loss = 0;
+  if (counted) {
+    const float chosen = valid ? float(logits[target]) : not_a_number();
+    RunningSoftmax<T> running;
+#pragma unroll 2
+    for (int at = threadIdx.x * PACK; at < packed_end; at += THREADS * PACK) {
+      running.add(load<PACK>(logits + at));
+    }
+    if (leftover < classes) running.add(load<1>(logits + leftover));
+    peak = reduce<THREADS>(running.peak, Max());
+    total = reduce<THREADS>(running.total * exp_for<T>(running.peak - peak), Sum());
+    loss = logf(total) - (chosen - peak);
+    // Every thread has read the chosen logit before any overwrites it.
+    __syncthreads();
+  }
+  if (threadIdx.x == 0) {
+    losses[row] = loss;
+    if (counted && !valid) fault->report(what, target, classes);
+  }
+
+  const float share = valid ? 1 / *denominator : not_a_number(), scale = share / total;
+  const int target_at = int(target);
+  const auto gradient = [&](float logit, int at) {
+    return counted ? exp_for<T>(logit - peak) * scale - (at == target_at ? share : 0) : 0;
+  };
+#pragma unroll 2
+  for (int at = threadIdx.x * PACK; at < packed_end; at += THREADS * PACK) {
+    auto values = load<PACK>(logits + at);
+#pragma unroll
+    for (int i = 0; i < PACK; ++i) values.set(i, gradient(values[i], at + i));
+    values.store(grad + at);
+  }
+  if (leftover < classes) grad[leftover] = T(gradient(float(logits[leftover]), leftover));
+}
+
+// One block.
+__global__ void __launch_bounds__(WIDE_BLOCK)
+    mean_loss(float* mean, const float* losses, const float* denominator, i64 rows) {
+  float sum = 0;
+  for (i64 row = threadIdx.x; row < rows; row += WIDE_BLOCK) sum += losses[row];
+  sum = reduce<WIDE_BLOCK>(sum, Sum());
+  if (threadIdx.x == 0) *mean = sum / *denominator;
+}

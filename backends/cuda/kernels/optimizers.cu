@@ -1,0 +1,128 @@
+// The gradient norm and the optimizers. One launch covers many parameters, listed in its
+// arguments, and one pass clips, updates, rounds to bfloat16 and zeroes the gradient.
+#include "common.cuh"
+
+constexpr int MAX_TENSORS = 64;
+constexpr int CHUNK = 4096;
+
+struct Tensor {
+  float* grad;
+  float* weight;
+  bf16* rounded;
+  float* mean;
+  float* square;
+  i64 size;
+  // The first block that works on it, and its place among the step counts.
+  int first_block, position;
+};
+
+// Unused entries have a first_block past the grid's end.
+struct Tensors {
+  Tensor entries[MAX_TENSORS];
+
+  __device__ Tensor of_this_block() const {
+    int found = 0;
+#pragma unroll
+    for (int step = MAX_TENSORS / 2; step > 0; step /= 2) {
+      if (entries[found + step].first_block <= int(blockIdx.x)) found += step;
+    }
+    return entries[found];
+  }
+};
+
+// Calls visit(at, Pack<float, N>{}) over this block's chunk: by fours, and singly at the very end.
+template <typename Visit>
+__device__ inline void each_in_chunk(const Tensor& tensor, Visit visit) {
+  const i64 start = i64(blockIdx.x - tensor.first_block) * CHUNK;
+#pragma unroll
+  for (int offset = 0; offset < CHUNK; offset += 4 * BLOCK) {
+    i64 at = start + offset + 4 * threadIdx.x;
+    if (at + 4 <= tensor.size) {
+      visit(at, Pack<float, 4>{});
+    } else {
+#pragma unroll 1
+      for (; at < tensor.size; ++at) visit(at, Pack<float, 1>{});
+    }
+  }
+}
+
+__global__ void __launch_bounds__(BLOCK)
+    square_sums(float* partials, const __grid_constant__ Tensors tensors) {
+  const Tensor tensor = tensors.of_this_block();
+  float sum = 0;
+  each_in_chunk(tensor, [&](i64 at, auto zeros) {
+    constexpr int N = sizeof(zeros) / sizeof(float);
+    const auto grads = load<N>(tensor.grad + at);
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum += grads[i] * grads[i];
+  });
+  sum = reduce<BLOCK>(sum, Sum());
+  if (threadIdx.x == 0) partials[blockIdx.x] = sum;
+}
+
+// One block. `counts` has each parameter's steps, and last the number of steps skipped.
+__global__ void __launch_bounds__(1024)
+    begin_step(float* norm, i64* counts, const i64* active, i64 count_size, const float* partials,
+               i64 partial_size) {
+  float sum = 0;
+  for (i64 at = threadIdx.x; at < partial_size; at += 1024) sum += partials[at];
+  sum = reduce<1024>(sum, Sum());
+  for (i64 at = threadIdx.x; at < count_size; at += 1024) {
+    counts[at] += isfinite(sum) ? active[at] : at == count_size - 1;
+  }
+  if (threadIdx.x == 0) *norm = sqrtf(sum);
+}
+
+// Gives `rule(weight, grad, mean, square)`, which returns the new weight, each element in turn.
+template <typename Rule>
+__device__ inline void update(const Tensor& tensor, float norm, float clip_norm, Rule rule) {
+  const float clip = fminf(clip_norm / (norm + 1e-6f), 1);
+  each_in_chunk(tensor, [&](i64 at, auto zeros) {
+    constexpr int N = sizeof(zeros) / sizeof(float);
+    if (isfinite(norm)) {
+      const auto grads = load<N>(tensor.grad + at);
+      auto weights = load<N>(tensor.weight + at);
+      auto means = tensor.mean != nullptr ? load<N>(tensor.mean + at) : zeros;
+      auto squares = tensor.square != nullptr ? load<N>(tensor.square + at) : zeros;
+      Pack<bf16, N> rounded;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        weights.set(i, rule(weights[i], grads[i] * clip, means.values[i], squares.values[i]));
+        rounded.set(i, weights[i]);
+      }
+      weights.store(tensor.weight + at);
+      if (tensor.rounded != nullptr) rounded.store(tensor.rounded + at);
+      if (tensor.mean != nullptr) means.store(tensor.mean + at);
+      if (tensor.square != nullptr) squares.store(tensor.square + at);
+    }
+    zeros.store(tensor.grad + at);
+  });
+}
+
+__global__ void __launch_bounds__(BLOCK)
+    sgd(const __grid_constant__ Tensors tensors, const float* lr, const float* norm, float lr_scale,
+        float clip_norm, float momentum, float decay) {
+  const float rate = *lr * lr_scale;
+  update(tensors.of_this_block(), *norm, clip_norm,
+         [&](float weight, float grad, float& velocity, float&) {
+           velocity = momentum * velocity + grad + decay * weight;
+           return weight - rate * velocity;
+         });
+}
+
+// The gains are 1 - beta, which float holds more exactly than it does beta.
+__global__ void __launch_bounds__(BLOCK)
+    adamw(const __grid_constant__ Tensors tensors, const i64* counts, const float* lr,
+          const float* norm, float lr_scale, float clip_norm, float mean_gain, float square_gain,
+          float eps, float decay) {
+  const Tensor tensor = tensors.of_this_block();
+  const float rate = *lr * lr_scale, step = counts[tensor.position];
+  const float mean_unbias = -1 / expm1f(step * log1pf(-mean_gain));
+  const float square_unbias = -1 / expm1f(step * log1pf(-square_gain));
+  update(tensor, *norm, clip_norm, [&](float weight, float grad, float& mean, float& square) {
+    mean += mean_gain * (grad - mean);
+    square += square_gain * (grad * grad - square);
+    const float change = mean * mean_unbias / (sqrtf(square * square_unbias) + eps);
+    return weight - rate * (change + decay * weight);
+  });
+}

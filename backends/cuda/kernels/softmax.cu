@@ -1,0 +1,59 @@
+// Softmax over the last axis, with attention's masks. LANES threads (a warp, or a block) take a row.
+#include "common.cuh"
+
+// Scores are [batch, heads, queries, keys]. `allow` may be absent, and broadcasts by its strides.
+struct Mask {
+  const bool* allow;
+  i64 strides[4];
+  i64 heads, queries;
+  i64 causal;
+};
+
+template <int LANES>
+__device__ inline i64 own_row() {
+  return i64(blockIdx.x) * (BLOCK / LANES) + threadIdx.x / LANES;
+}
+
+// A row with nothing allowed gives zeros.
+template <typename Out, typename In, int LANES>
+__global__ void __launch_bounds__(BLOCK)
+    softmax(Out* __restrict__ y, const In* __restrict__ x, Mask mask, i64 rows, i64 width, float scale) {
+  const i64 row = own_row<LANES>(), lane = threadIdx.x % LANES;
+  if (row >= rows) return;
+  const i64 query = row % mask.queries, head = row / mask.queries % mask.heads;
+  const i64 batch = row / mask.queries / mask.heads;
+  const i64 allow_row = batch * mask.strides[0] + head * mask.strides[1] + query * mask.strides[2];
+  const i64 last_seen = mask.causal ? query + width - mask.queries : width;
+
+  const auto score = [&](i64 key) {
+    const bool hidden = key > last_seen ||
+                        (mask.allow != nullptr && !mask.allow[allow_row + key * mask.strides[3]]);
+    return hidden ? -infinity() : __fmul_rn(float(x[row * width + key]), scale);
+  };
+
+  float peak = -infinity(), total = 0;
+  for (i64 key = lane; key < width; key += LANES) peak = fmaxf(peak, score(key));
+  peak = reduce<LANES>(peak, Max());
+  if (peak == -infinity()) peak = 0;
+  for (i64 key = lane; key < width; key += LANES) total += exp_for<Out>(score(key) - peak);
+  total = reduce<LANES>(total, Sum());
+  const float inverse = total == 0 ? 0 : 1 / total;
+  for (i64 key = lane; key < width; key += LANES) {
+    y[row * width + key] = Out(exp_for<Out>(score(key) - peak) * inverse);
+  }
+}
+
+template <typename T, typename Grad, int LANES>
+__global__ void __launch_bounds__(BLOCK)
+    softmax_backward(T* __restrict__ dx, const Grad* __restrict__ grad, const T* __restrict__ y,
+                     i64 rows, i64 width, float scale) {
+  const i64 row = own_row<LANES>();
+  if (row >= rows) return;
+  const i64 first = row * width + threadIdx.x % LANES, end = (row + 1) * width;
+  float dot = 0;
+  for (i64 at = first; at < end; at += LANES) dot += float(grad[at]) * float(y[at]);
+  dot = reduce<LANES>(dot, Sum());
+  for (i64 at = first; at < end; at += LANES) {
+    dx[at] = T((float(grad[at]) - dot) * float(y[at]) * scale);
+  }
+}

@@ -1,0 +1,223 @@
+"""The primitives on CuPy arrays. Ops are queued on CuPy's current stream."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+import cupy
+import numpy as np
+from numpy.typing import NDArray
+from nvmath.bindings import cublasLt
+
+from minitorch_ut.backends.contract import Array, Replay, Scalar
+from minitorch_ut.backends.cuda.compiler import nvrtc_version
+from minitorch_ut.backends.cuda.cublas import Cublas
+from minitorch_ut.backends.cuda.elementwise import launch_elementwise
+from minitorch_ut.backends.cuda.graphs import Graph
+from minitorch_ut.backends.cuda.launch import Launcher, blocks_for, pack_size
+from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, DType, arithmetic_dtype
+from minitorch_ut.backends.layout import Layout, Shape
+from minitorch_ut.backends.program import Program
+from minitorch_ut.backends.settings import settings
+from minitorch_ut.backends.strided import StridedBackend
+from minitorch_ut.errors import out_of_range
+
+# Uploads up to this size are staged in pinned memory, so that the host need not wait for the GPU.
+MAX_STAGED_BYTES = 16 << 20
+WORDS = {1: "u8", 2: "short", 4: "int", 8: "i64"}
+ROW_PADDING = 64
+SPLIT = [True]
+
+
+def _is_ragged(length: int) -> bool:
+    return length > 1024 and length % 8 != 0
+
+
+def _aligned_parts(length: int) -> list[slice]:
+    end = length // 8 * 8
+    return [slice(end), slice(end, length)] if _is_ragged(length) else [slice(length)]
+
+
+class CupyBackend(StridedBackend):
+    xp = cupy
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.device = f"cuda:{index}" if index else "cuda"
+        self.activate()
+        self.properties = cupy.cuda.runtime.getDeviceProperties(index)
+        self.capability: int = 10 * self.properties["major"] + self.properties["minor"]
+        self.processors: int = self.properties["multiProcessorCount"]
+        self.memory_bytes = self.properties["totalGlobalMem"]
+        self.has_bfloat16_matmul = self.capability >= 80
+        self.training_dtype = BFLOAT16 if self.has_bfloat16_matmul else FLOAT32
+        self.launch = Launcher(f"sm_{self.capability}")
+        self.cublas = Cublas()
+        self._graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
+        # `Fault` of common.cuh, whose `what` counts from 1 into the names.
+        self._fault = self.upload(np.zeros(3, np.int64))
+        self._fault_names: list[str] = []
+
+    def hardware(self) -> str:
+        name = self.properties["name"].decode()
+        return f"{name}, sm_{self.capability}, {self.memory_bytes / 2**30:.0f} GiB"
+
+    def versions(self) -> dict[str, str]:
+        driver = cupy.cuda.runtime.driverGetVersion()
+        return {
+            "CUDA driver": f"{driver // 1000}.{driver % 1000 // 10}",
+            "CuPy": cupy.__version__,
+            "NVRTC": nvrtc_version(),
+            "cuBLASLt": str(cublasLt.get_version()),
+        } | {package: version(package) for package in ("nvmath-python", "nvidia-cudnn-frontend")}
+
+    def activate(self) -> None:
+        cupy.cuda.runtime.setDevice(self.index)
+
+    def synchronize(self) -> None:
+        what, value, count = self._fetch(self._fault).tolist()
+        if what:
+            self.write(self._fault, None, 0)
+            raise out_of_range(self._fault_names[what - 1], value, count)
+
+    def fault_arguments(self, what: str) -> tuple[Array, int]:
+        """What a kernel needs to report a bad `what`."""
+        if what not in self._fault_names:
+            self._fault_names.append(what)
+        return self._fault, self._fault_names.index(what) + 1
+
+    def reserved_bytes(self) -> int:
+        shared: int = cupy.get_default_memory_pool().total_bytes()
+        return shared + sum(graph.reserved_bytes for graph in self._graphs)
+
+    def compile(self, program: Program, arguments: list[Array], state: list[Array]) -> Replay:
+        # The graph has memory of its own, so what its first run left in the pool would lie idle.
+        cupy.get_default_memory_pool().free_all_blocks()
+        graph = Graph(self, program, arguments, state)
+        self._graphs.add(graph)
+        return graph
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        return cupy.ndarray(shape, dtype)
+
+    def upload(self, values: NDArray[Any]) -> Array:
+        raw = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        if raw.size <= MAX_STAGED_BYTES:
+            memory = cupy.array(raw).data
+        else:
+            memory = cupy.cuda.alloc(raw.size)
+            memory.copy_from_host_async(raw.ctypes.data, raw.size)
+            cupy.cuda.get_current_stream().synchronize()
+        return cupy.ndarray(values.shape, values.dtype, memory)
+
+    def download(self, x: Array) -> NDArray[Any]:
+        self.synchronize()
+        return self._fetch(self.pack(x))
+
+    def _fetch(self, x: Array) -> NDArray[Any]:
+        values = np.empty(x.shape, x.dtype)
+        x.data.copy_to_host_async(values.ctypes.data, values.nbytes)
+        cupy.cuda.get_current_stream().synchronize()
+        return values
+
+    def to_dlpack(self, x: Array, options: dict[str, Any]) -> Any:
+        return x.__dlpack__(**options)
+
+    def from_dlpack(self, source: Any) -> Array:
+        return cupy.from_dlpack(source)
+
+    def view(self, base: Array, layout: Layout) -> Array:
+        shape, strides, offset = layout
+        if 0 in shape:
+            return self.empty(shape, base.dtype)
+        size = base.itemsize
+        byte_strides = tuple([stride * size for stride in strides])
+        return cupy.ndarray(shape, base.dtype, base.data + offset * size, byte_strides)
+
+    def elementwise_into(
+        self, out: Array, op: str, operands: Sequence[Array | Scalar], dtype: DType
+    ) -> None:
+        launch_elementwise(self.launch, out, op, operands, dtype)
+
+    def reduce(self, op: str, x: Array, axes: Shape, dtype: DType) -> Array:
+        if not axes:
+            return self.copy(x, dtype)
+        x = self.cast(x, arithmetic_dtype(dtype if op == "sum" else x.dtype))
+        axis = axes[0] if op.startswith("arg") else axes
+        return self.cast(getattr(x, op)(axis=axis, keepdims=True), dtype)
+
+    def multiplies_into(self, dtype: DType, out_dtype: DType) -> bool:
+        """Whether cuBLASLt multiplies matrices of `dtype` into `out_dtype` on this card."""
+        if dtype == BFLOAT16:
+            return self.has_bfloat16_matmul and out_dtype in (BFLOAT16, FLOAT32)
+        return dtype == out_dtype
+
+    def as_matrices(self, x: Array) -> Array:
+        # cuBLASLt does not step backwards through a batch.
+        return self.copy(x, x.dtype) if min(x.strides) < 0 else super().as_matrices(x)
+
+    def matmul(self, a: Array, b: Array, dtype: DType) -> Array:
+        shape = (*a.shape[:-1], b.shape[-1])
+        if a.size == 0 or b.size == 0:
+            return self.full(shape, 0, dtype)
+        if not self.multiplies_into(a.dtype, dtype):
+            a, b = self.widen(a), self.widen(b)
+            return self.cast(self.matmul(a, b, a.dtype), dtype)
+        out = self.empty(shape, dtype)
+        self.multiply(out, a, b)
+        return out
+
+    def empty_rows(self, rows: int, width: int, dtype: DType) -> Array:
+        """A matrix whose rows, if they are long and ragged like GPT-2's logits, start aligned."""
+        pitch = blocks_for(width, ROW_PADDING) * ROW_PADDING if _is_ragged(width) else width
+        return self.empty((rows, pitch), dtype)[:, :width]
+
+    def multiply(self, out: Array, a: Array, b: Array, addend: Array | None = None) -> None:
+        """`out = a @ b + addend`.
+
+        cuBLASLt's quick kernels need lengths that are multiples of 8, so the last few of a long
+        ragged length get a product of their own.
+        """
+        a, b = self.as_matrices(a), self.as_matrices(b)
+        if out.ndim > 2 or not SPLIT[0] or not any(map(_is_ragged, (*out.shape, len(b)))):
+            self.cublas.matmul(out, a, b, addend)
+            return
+        for rows, columns in itertools.product(*map(_aligned_parts, out.shape)):
+            part = out[rows, columns]
+            start = None if addend is None else addend[rows, columns]
+            # The short part first, so that the long one is rounded once, with it.
+            for inner in reversed(_aligned_parts(len(b))):
+                self.cublas.matmul(part, a[rows, inner], b[inner, columns], start)
+                start = part
+
+    def gather(self, table: Array, ids: Array, what: str) -> Array:
+        table, (count, width) = self.pack(table), table.shape
+        out = self.empty((len(ids), width), table.dtype)
+        pack = pack_size(width, table)
+        self.launch(
+            "embedding.gather",
+            (WORDS[table.itemsize], pack, ids.dtype),
+            blocks_for(out.size // pack),
+            (out, table, self.pack(ids), out.size, width, count, *self.fault_arguments(what)),
+        )
+        return out
+
+    def scatter_add(self, table: Array, ids: Array, rows: Array, what: str) -> Array | None:
+        total, (count, width) = self.pack(table), table.shape
+        if settings.deterministic:
+            kernel, grid = "scatter_add_in_order", max(1, min(count, 4 * self.processors))
+        else:
+            kernel, grid = "scatter_add", blocks_for(rows.size)
+        inputs = self.pack(rows), self.pack(ids), len(ids), width, count
+        template = total.dtype, rows.dtype, ids.dtype
+        self.launch(
+            f"embedding.{kernel}", template, grid, (total, *inputs, *self.fault_arguments(what))
+        )
+        return None if total is table else total
+
+    def random(self, distribution: str, key: Array, shape: Shape, dtype: DType) -> Array:
+        out = self.empty(shape, dtype)
+        self.launch(f"random.{distribution}", (dtype,), blocks_for(out.size), (out, key, out.size))
+        return out

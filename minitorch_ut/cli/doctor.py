@@ -1,0 +1,66 @@
+"""List the devices and libraries, and check each device against the float64 reference."""
+
+import argparse
+import platform
+
+from minitorch_ut import __version__
+from minitorch_ut.backends import present_backends, survey
+from minitorch_ut.backends.composite import COARSE_OPS, Backend
+from minitorch_ut.cli.selfcheck import CHECKS, TOLERANCES, relative_error
+from minitorch_ut.errors import DeviceError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def run(options: argparse.Namespace) -> int:
+    print(f"minitorch_ut {__version__}, Python {platform.python_version()}, {platform.platform()}")
+    print("\nDevices")
+    for kind, found in survey().items():
+        print(f"  {kind}: {_describe(found)}")
+    backends = present_backends()
+    print(f"  auto chooses {backends[0].device}")
+
+    print("\nFused ops (any other input runs as a composite of primitives)")
+    fused = [backend.fused_ops() for backend in backends]
+    rows = [[op, *(each.get(op, "-") for each in fused)] for op in COARSE_OPS]
+    _print_table([["", *(backend.device for backend in backends)], *rows])
+
+    print("\nRelative error against float64 on the CPU (a first run compiles the kernels)")
+    columns = [(backend.device, dtype) for backend in backends for dtype in TOLERANCES]
+    failures: list[str] = []
+    rows = [[name, *(_check(name, *column, failures) for column in columns)] for name in CHECKS]
+    _print_table([["", *(" ".join(column) for column in columns)], *rows])
+    print("", *failures, "Some checks FAILED." if failures else "All checks passed.", sep="\n")
+    return 1 if failures else 0
+
+
+def _describe(found: Backend | DeviceError) -> str:
+    if isinstance(found, DeviceError):
+        return str(found)
+    try:
+        facts = found.versions()
+    except DeviceError as error:
+        return str(error)
+    return f"{found.hardware()}\n    " + ", ".join(
+        f"{name} {value}" for name, value in facts.items()
+    )
+
+
+def _check(name: str, device: str, dtype: str, failures: list[str]) -> str:
+    try:
+        error = relative_error(name, device, dtype)
+    except Exception as exception:  # A broken install may raise anything; the rest must still run.
+        failures.append(f"{name} on {device} in {dtype}: {exception}")
+        return "FAILED"
+    if error <= TOLERANCES[dtype]:
+        return f"{error:.0e}"
+    failures.append(f"{name} on {device} in {dtype}: error {error:.1e}, over {TOLERANCES[dtype]}")
+    return f"{error:.0e} FAILED"
+
+
+def _print_table(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())

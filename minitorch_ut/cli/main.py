@@ -1,0 +1,58 @@
+"""`minitorch-ut`: parses the command, and turns known errors into one line."""
+
+import argparse
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+from minitorch_ut import __version__
+from minitorch_ut.cli import doctor, train
+from minitorch_ut.errors import Error
+
+PROGRAM = "minitorch-ut"
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = Parser(prog=PROGRAM, description="Train small models fast.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in (("train", train), ("doctor", doctor)):
+        # No abbreviations: one that works today would break when a later flag shares its start.
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    options = parser.parse_args(arguments)
+
+    # A sample or a path may hold characters that the terminal's encoding lacks.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace", line_buffering=True)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            status: int = options.run(options)
+            return status
+    except BrokenPipeError:
+        # Python would complain again as it flushed at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (Error, OSError) as error:
+        _say(f"error: {error}")
+    except MemoryError as error:
+        _say(f"error: out of memory on the host. {error}")
+    except KeyboardInterrupt:
+        _say("interrupted")
+        return 130
+    return 1
+
+
+def _say(message: str) -> None:
+    print(f"{PROGRAM}: {message}", file=sys.stderr)
