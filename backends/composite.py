@@ -36,7 +36,7 @@ class Backend(Primitives):
     def fused_ops(self) -> dict[str, str]:
         """For each coarse op with a kernel of its own, the inputs that the kernel takes."""
         return {
-            op: getattr(self, op).__doc__
+            op: getattr(type(self), op).__doc__ or "yes"
             for op in COARSE_OPS
             if getattr(type(self), op) is not getattr(Backend, op)
         }

@@ -53,7 +53,7 @@ def compile_kernel(file: str, instance: str, arch: str) -> Compiled:
     )
     try:
         _call(nvrtc.nvrtcAddNameExpression, program, instance.encode())
-        options = [b"--std=c++17", f"--gpu-architecture={arch}".encode()]
+        options = [b"--std=c++17", b"-default-device", f"--gpu-architecture={arch}".encode()]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = bytearray(_call(nvrtc.nvrtcGetProgramLogSize, program))

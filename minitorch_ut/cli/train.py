@@ -67,11 +67,9 @@ def run(options: argparse.Namespace) -> int:
     recipe = Recipe(**{x.name: getattr(options, x.name) for x in dataclasses.fields(Recipe)})
     trainer = Trainer(model, corpus, recipe)
     out = _make_folder(options.out)
-    source = ", ".join(map(str, options.data or ["the Python language reference"]))
+    source = _printable(", ".join(map(str, options.data or ["the Python language reference"])))
     print(f"device: {backend.device} ({backend.hardware()}), precision: {dtype}")
-    print(
-        f"data: {_printable(source)}: {len(corpus.train):,} tokens, {len(corpus.held_out):,} held out"
-    )
+    print(f"data: {source}: {len(corpus.train):,} tokens, {len(corpus.held_out):,} held out")
     print(f"model: {sum(x.size for x in model.parameters()):,} parameters")
     print(f"metrics: {_printable(str(out / METRICS_FILE))}")
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from minitorch_ut.backends.dtypes import FLOAT64, FLOATS
 from minitorch_ut.core import modes, tracing
-from minitorch_ut.core.calls import Call, CallStack, Spec
+from minitorch_ut.core.calls import Call, CallStack, Spec, tensors_in
 from minitorch_ut.core.module import Module
 from minitorch_ut.core.ops import creation
 from minitorch_ut.core.storage import tick
@@ -203,7 +203,7 @@ def _as_input(layer: Layer, x: Any) -> Tensor | None:
     if x is None or isinstance(x, Tensor | np.ndarray):
         converted: Tensor | None = _as_option(layer, x)
         return converted
-    if isinstance(x, list) and not any(isinstance(item, Tensor) for item in x):
+    if isinstance(x, np.generic) or (isinstance(x, list) and not list(tensors_in(x))):
         return _as_input(layer, creation.host_array(x, None, FLOAT64))
     raise DTypeError(
         f"inputs must be tensors or NumPy arrays, got {type(x).__name__}; "

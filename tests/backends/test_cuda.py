@@ -1,0 +1,86 @@
+"""What only a GPU can show."""
+
+import numpy as np
+import pytest
+
+import minitorch_ut as mt
+from minitorch_ut import layers, ops
+from minitorch_ut.backends import get_backend
+from tests.helpers import assert_close, assert_equal, gradients, normal, training_step
+
+
+def test_over_two_to_the_31_elements(cuda):
+    if get_backend(cuda).memory_bytes < 12 << 30:
+        pytest.skip("needs 12 GiB")
+    logits, targets = ops.zeros((42, 1024, 50257), "bfloat16", cuda), np.full((42, 1024), -100)
+    targets[-1, -1] = 50256
+    logits[-1, -1, -1] = 10
+    loss, grad = mt.cross_entropy(logits, targets, overwrite=True)
+    assert loss.item() == pytest.approx(1.18834, abs=1e-4)
+    assert grad[-1, -1, -1].item() == pytest.approx(np.exp(-1.18834) - 1, abs=4e-3)
+    assert ops.relu(grad)[-1, -1, -2].item() == pytest.approx(np.exp(-11.18834), rel=1e-2)
+
+
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"key_lengths": [5]}, {"dropout": 0.1}])
+def test_attention_reaches_cudnn(cuda, options):
+    if get_backend(cuda).capability < 80:
+        pytest.skip("cuDNN's attention needs sm_80")
+    x = ops.randn((1, 2, 128, 64), "bfloat16", cuda)
+    assert ops.attention(x, x, x, **options)[1].memo.shape == (1, 2, 128, 1)
+
+
+def test_a_card_without_bfloat16_matmuls(cuda, rng, monkeypatch):
+    layer, x = (
+        layers.MultiHeadAttention(32, 2, causal=True).to(cuda, "bfloat16"),
+        normal(rng, 2, 8, 32),
+    )
+    expected = layer(x), layer.backward(x)
+    monkeypatch.setattr(get_backend(cuda), "capability", 75)
+    monkeypatch.setattr(get_backend(cuda), "has_bfloat16_matmul", False)
+    assert_close(layer(x), expected[0], "bfloat16")
+    assert_close(layer.backward(x), expected[1], "bfloat16")
+
+
+def test_a_replayed_step_is_one_graph_launch(cuda, monkeypatch):
+    model = mt.models.GPT(mt.models.GPTConfig(64, 32, 1, 2, 64, 0.1)).to(cuda, "bfloat16")
+    optimizer = mt.AdamW(model.parameters(), clip_norm=1.0)
+    step, x = mt.capture(model, optimizer)(training_step(model, optimizer)), np.ones((4, 32), int)
+    before = [step(x, x).item() for _ in range(2)][-1]
+    with monkeypatch.context() as patch:
+        for name in ("launch", "cublas", "cudnn", "download", "synchronize"):
+            patch.setattr(get_backend(cuda), name, None)
+        loss = step(x, x)
+    assert loss.item() < before
+
+
+def test_branches_of_a_graph_keep_program_order(cuda, rng):
+    """Gradients are read, and their inputs overwritten, right after they are computed."""
+    mt.deterministic(True)
+    layer = layers.Linear(256, 256).to(cuda)
+
+    def function(x):
+        layer.zero_grad()
+        hidden, seen = x * 1, []
+        for _ in range(4):
+            layer.backpropagate(layer(hidden))
+            hidden *= 0.5
+            layer.backpropagate(layer(hidden))
+            seen.append(layer.weight.grad + layer.bias.grad)
+        return ops.stack(seen)
+
+    x, captured = mt.tensor(normal(rng, 1024, 256), device=cuda), mt.capture(layer)(function)
+    expected = function(x).numpy()
+    for _ in range(4):
+        assert_equal(captured(x), expected)
+
+
+def test_deterministic_gradients_repeat_bit_for_bit(cuda, dtype, rng):
+    mt.deterministic(True)
+    model = mt.models.GPT(mt.models.GPTConfig(50, 512, 1, 2, 128)).to(cuda, dtype)
+    x, runs = rng.integers(50, size=(8, 512)), []
+    for _ in range(3):
+        model.zero_grad()
+        model.backpropagate(mt.cross_entropy(model(x), x)[1])
+        runs.append(gradients(model))
+    for name, first in runs[0].items():
+        assert_equal([runs[1][name], runs[2][name]], [first, first])

@@ -1,0 +1,234 @@
+"""Each fused op against its composite twin on the same device, and both against float64."""
+
+import inspect
+import math
+
+import numpy as np
+import pytest
+
+import minitorch_ut as mt
+from minitorch_ut.backends import get_backend
+from minitorch_ut.backends.composite import COARSE_OPS, Backend
+from minitorch_ut.backends.options import AdamWOptions, AttentionOptions, SgdOptions
+from minitorch_ut.core import dispatch
+from tests.helpers import assert_close, normal
+
+MATRICES = [(1, 1), (3, 5), (37, 64), (300, 130), (70, 384), (5, 1100), (2, 8200)]
+KINDS = ["relu", "gelu", "gelu_exact"]
+KEY = np.array([12345, 3_000_000_000])
+
+
+class Maker:
+    """Builds one op's arguments, the same values in any dtype."""
+
+    def __init__(self, device, dtype, misaligned):
+        self.device, self.dtype, self.misaligned = device, dtype, misaligned
+        self.wide = "float64" if dtype == "float64" else "float32"
+        self.rng = np.random.default_rng(0)
+
+    def values(self, *shape):
+        return self.place(normal(self.rng, *shape), self.dtype)
+
+    def buffer(self, *shape):
+        return self.exact(normal(self.rng, *shape), self.wide)
+
+    def exact(self, values, dtype=None):
+        return mt.tensor(values, dtype, self.device)
+
+    def place(self, values, dtype):
+        padded = np.concatenate([np.zeros(int(self.misaligned)), values.ravel()])
+        return self.exact(padded, dtype)[int(self.misaligned) :].reshape(values.shape)
+
+
+def linear(make, shape, activation, bias, residual):
+    rows, width = shape
+    arguments = (
+        make.values(rows, 24) / 4,
+        make.values(24, width),
+        make.values(width) if bias else None,
+    )
+    return (*arguments, activation, make.values(rows, width) if residual else None), []
+
+
+def accumulate_matmul(make, shape, transposed):
+    total = make.buffer(*shape[::-1]).T if transposed else make.buffer(*shape)
+    return (total, make.values(40, shape[0]).T, make.values(40, shape[1])), [total]
+
+
+def accumulate_rows(make, shape):
+    total = make.buffer(shape[1])
+    return (total, make.values(*shape)), [total]
+
+
+def activation(make, shape, kind):
+    return (make.values(*shape) * 4, kind), []
+
+
+def activation_backward(make, shape, kind, bias):
+    total = make.buffer(shape[1]) if bias else None
+    return (make.values(*shape), make.values(*shape) * 4, kind, total), [total]
+
+
+def softmax(make, shape, masked):
+    x = make.values(2, 1, *shape) * 4
+    allow = make.exact(make.rng.random((1, 1, *shape)) < 0.5) if masked else None
+    return (x, x.dtype, 0.5, allow, masked), []
+
+
+def softmax_backward(make, shape):
+    return (make.values(*shape), abs(make.values(*shape)) / 64, 0.5), []
+
+
+def layer_norm(make, shape, bias):
+    width = shape[1]
+    return (make.values(*shape), make.values(width), make.values(width) if bias else None, 1e-3), []
+
+
+def layer_norm_backward(make, shape, extras):
+    inputs = make.values(*shape), make.values(*shape), make.values(shape[1])
+    buffers = [make.buffer(shape[1]) if extras else None for _ in range(2)]
+    residual = make.values(*shape) if extras else None
+    return (*inputs, make.buffer(shape[0], 2), residual, *buffers), buffers
+
+
+def next_key(make, state):
+    state = make.exact(state)
+    return (state,), [state]
+
+
+def dropout(make, shape, p, residual):
+    return (make.values(*shape), make.exact(KEY), p, make.values(*shape) if residual else None), []
+
+
+def cross_entropy(make, shape, overwrite):
+    logits, targets = make.values(*shape), make.rng.integers(shape[1], size=shape[0])
+    targets[1::3] = -100
+    denominator = make.exact(7.0, make.wide) if overwrite else None
+    return (logits, make.exact(targets), -100, denominator, overwrite), [logits] * overwrite
+
+
+def _tensor_lists(make, count, lists):
+    sizes = [1, 3, 4, 4097, 20001, *range(5, 70)][:count]
+    return [[abs(make.buffer(size)) for size in sizes] for _ in range(lists)]
+
+
+def begin_step(make, count, finite):
+    (grads,) = _tensor_lists(make, count, 1)
+    grads[-1][0] = 1.0 if finite else math.inf
+    counts = make.exact([5, 6, 7])
+    return (grads, counts, make.exact([1, 0, 0])), [counts]
+
+
+def _optimizer_arguments(make, count, lists, norm):
+    weights, *rest = _tensor_lists(make, count, lists)
+    rounded = [x.astype("bfloat16") if make.dtype == "bfloat16" else None for x in weights]
+    scalars = make.exact(0.25, make.wide), make.exact(norm, make.wide)
+    return [weights, rounded, *rest], scalars
+
+
+def sgd(make, count, norm):
+    lists, scalars = _optimizer_arguments(make, count, 3, norm)
+    return (*lists, *scalars, SgdOptions(0.5, 1.0, 0.9, 0.1)), [x for each in lists for x in each]
+
+
+def adamw(make, count, norm):
+    lists, scalars = _optimizer_arguments(make, count, 4, norm)
+    steps = make.exact([1, 30, 0]), tuple(i % 2 for i in range(count))
+    options = AdamWOptions(0.5, 1.0, 0.9, 0.999, 1e-3, 0.1)
+    return (*lists, *steps, *scalars, options), [x for each in lists for x in each]
+
+
+CASES = [
+    *[(linear, shape, None, True, True) for shape in MATRICES],
+    *[(linear, shape, None, False, False) for shape in MATRICES],
+    *[
+        (linear, shape, kind, bias, False)
+        for shape in MATRICES[1:3]
+        for kind in KINDS
+        for bias in (0, 1)
+    ],
+    *[(accumulate_matmul, shape, flag) for shape in MATRICES for flag in (False, True)],
+    *[(accumulate_rows, shape) for shape in [*MATRICES, (9000, 8)]],
+    *[(activation, shape, kind) for shape in MATRICES[1:4] for kind in KINDS],
+    *[(activation_backward, shape, kind, True) for shape in MATRICES[:4] for kind in KINDS],
+    (activation_backward, (3, 5), "gelu", False),
+    *[(softmax, shape, flag) for shape in MATRICES for flag in (False, True)],
+    *[(softmax_backward, shape) for shape in MATRICES],
+    *[(layer_norm, shape, flag) for shape in MATRICES for flag in (False, True)],
+    *[(layer_norm_backward, shape, flag) for shape in [*MATRICES, (2500, 8)] for flag in (0, 1)],
+    *[(next_key, state) for state in ([0, 0], [2**62 + 5, 2**33 + 1])],
+    *[(dropout, shape, 0.3, flag) for shape in MATRICES[1:4] for flag in (False, True)],
+    (dropout, (3, 5), 1.0, True),
+    *[(cross_entropy, shape, flag) for shape in [*MATRICES, (2, 17001)] for flag in (False, True)],
+    *[(begin_step, count, flag) for count in (1, 70) for flag in (False, True)],
+    *[(op, n, norm) for op in (sgd, adamw) for n, norm in ((5, 0.5), (70, 4.0), (5, math.nan))],
+]
+
+
+def run_op(op, arguments, updates):
+    results = dispatch.run(op, *arguments, updates=updates)
+    return [*(results if isinstance(results, tuple) else [results]), *updates]
+
+
+def unfuse(monkeypatch, backend):
+    for op in COARSE_OPS:
+        monkeypatch.setattr(backend, op, getattr(Backend, op).__get__(backend))
+
+
+def assert_all_close(results, expected, dtype):
+    for result, wanted in zip(results, expected, strict=True):
+        if result is not None and wanted is not None:
+            exact = result.dtype == "int64"
+            assert_close(result, wanted, "float64" if exact else dtype)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0].__name__}{case[1:]}")
+def test_fused_ops_match_their_twins(device, dtype, case, monkeypatch):
+    build, *options = case
+
+    def run(device, dtype, misaligned=False):
+        return run_op(build.__name__, *build(Maker(device, dtype, misaligned), *options))
+
+    fused = run(device, dtype)
+    mt.deterministic(True)
+    awkward = run(device, dtype, misaligned=True)
+    unfuse(monkeypatch, get_backend(device))
+    twin, reference = run(device, dtype), run("cpu", "float64")
+    assert [x is None or x.dtype for x in fused] == [x is None or x.dtype for x in twin]
+    for results in (fused, awkward):
+        assert_all_close(results, twin, dtype)
+        assert_all_close(results, reference, dtype)
+
+
+@pytest.mark.parametrize(("length", "width"), [(1, 1), (13, 5), (64, 32), (131, 16), (320, 64)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_fused_attention_matches_its_twin(device, dtype, length, width, causal, monkeypatch):
+    make, options = Maker(device, dtype, False), AttentionOptions(0.25, causal)
+    packed, grad = make.values(2, length, 9, width), make.values(2, 3, length, width)
+    q, k, v = mt.ops.split(packed.swapaxes(1, 2), 3, axis=1)
+
+    def run():
+        out, memo = dispatch.run("attention", q, k, v, None, None, options)
+        saved = q, k, v, out.swapaxes(1, 2), memo, None, None, options
+        return out, dispatch.run("attention_backward", grad, *saved, True)
+
+    fused = run()
+    unfuse(monkeypatch, get_backend(device))
+    assert_all_close(fused, run(), dtype)
+
+
+def test_every_coarse_op_is_covered_and_keeps_its_signature(device):
+    tested = {case[0].__name__ for case in CASES} | {"attention", "attention_backward"}
+    assert tested == set(COARSE_OPS)
+    backend = get_backend(device)
+    for op in COARSE_OPS:
+        own, shared = (inspect.signature(getattr(x, op)) for x in (type(backend), Backend))
+        assert list(own.parameters) == list(shared.parameters)
+    assert "float32" in backend.fused_ops()["layer_norm"]
+
+
+@pytest.mark.parametrize("op", [mt.ops.relu, mt.ops.gelu, mt.ops.softmax])
+def test_nan_is_passed_on(device, dtype, op):
+    for sign in (1, -1):
+        x = mt.tensor([np.copysign(np.nan, sign), *[1.0] * 40], dtype, device)
+        assert np.isnan(op(x)[0].item())

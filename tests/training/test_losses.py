@@ -1,0 +1,109 @@
+import math
+
+import numpy as np
+import pytest
+
+import minitorch_ut as mt
+from minitorch_ut import layers
+from tests.helpers import assert_close, assert_equal, normal
+
+
+class Loss(mt.Layer):
+    def __init__(self, function, targets, **options):
+        super().__init__()
+        self.function = lambda x: function(x, targets, **options)
+
+    def forward(self, x):
+        loss, grad = self.function(x)
+        self.save(grad)
+        return loss
+
+    def backward(self, upstream):
+        return upstream * self.saved()[0]
+
+
+@pytest.mark.parametrize("denominator", [None, 5])
+def test_gradients(rng, denominator):
+    x, targets = normal(rng, 2, 3, 4), np.array([[0, -100, 3], [1, 1, 2]])
+    assert mt.gradcheck(Loss(mt.cross_entropy, targets, denominator=denominator), x) is None
+    assert mt.gradcheck(Loss(mt.mse, normal(rng, 2, 3, 4), denominator=denominator), x) is None
+
+
+def test_every_target_ignored(device, dtype):
+    loss, grad = mt.cross_entropy(mt.tensor([[1, 2, 3]], dtype, device), [-100])
+    assert (loss.item(), grad.tolist()) == (0, [[0, 0, 0]])
+
+
+def test_infinite_logits(device, dtype):
+    loss, grad = mt.cross_entropy(mt.tensor([-np.inf, 0, 0], dtype, device), 1)
+    assert loss.item() == pytest.approx(0.693147, abs=1e-6)
+    assert_close(grad, [0, -0.5, 0.5])
+
+
+def test_large_logits_and_ignored_nan(device):
+    logits = mt.tensor([[1e4, 0], [np.nan, 0]], device=device)
+    loss, grad = mt.cross_entropy(logits, np.array([1, 0], np.uint8), ignore_index=0)
+    assert (loss.item(), grad.tolist()) == (1e4, [[1, -1], [0, 0]])
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])
+@pytest.mark.parametrize("label", [2, -2])
+def test_a_label_out_of_range(device, dtype, label):
+    with pytest.raises(IndexError, match=f"target {label} is out of range; expected 0 to 1"):
+        mt.cross_entropy(mt.tensor([[0, 0]], dtype, device), [label])[0].item()
+
+
+def test_the_denominator_makes_accumulation_one_batch(device):
+    model = layers.Linear(4, 4, bias=False).to(device)
+    model.weight.assign(np.eye(4))
+    x, targets = np.zeros((4, 4)) + 1, np.zeros(4, int)
+    x[0, 2:] = -100
+    total = 0
+    for part in (slice(1), slice(1, 4)):
+        loss, grad = mt.cross_entropy(model(x[part]), targets[part], denominator=4)
+        model.backpropagate(grad)
+        total += loss.item()
+    accumulated = model.weight.grad.numpy()
+    model.zero_grad()
+    model.backpropagate(mt.cross_entropy(model(x), targets)[1])
+    assert total == pytest.approx(1.21301, abs=1e-5)
+    assert_close(accumulated, model.weight.grad)
+
+
+def test_the_denominator_is_live_in_a_captured_step(device):
+    loss = mt.capture()(lambda x, n: mt.cross_entropy(x, 0, denominator=n)[0])
+    logits = mt.tensor([0.0, 0.0], device=device)
+    values = [loss(logits, n).item() for n in (1.0, 2.0, 4.0)]
+    assert_close(values, math.log(2) / np.array([1, 2, 4]))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_overwrite_reuses_the_logits(device, dtype, rng, transposed):
+    values = normal(rng, 3, 3)
+    logits = (
+        mt.tensor(values.T, dtype, device).T if transposed else mt.tensor(values, dtype, device)
+    )
+    expected = mt.cross_entropy(logits, [0, 1, 2])
+    assert_equal(logits, values)
+    loss, grad = mt.cross_entropy(logits, [0, 1, 2], overwrite=True)
+    assert_equal(loss, expected[0].numpy())
+    assert_equal([grad, logits], [expected[1].numpy()] * 2)
+
+
+def test_mse(device, dtype):
+    loss, grad = mt.mse(mt.tensor([1, 3], dtype, device), np.array([0.0, 0.0]))
+    assert (loss.item(), loss.dtype, grad.tolist(), grad.dtype) == (5, "float32", [1, 3], dtype)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: mt.mse(np.ones((3, 1)), np.ones(3)), r"y has shape \(3,\), expected \(3, 1\)"),
+        (lambda: mt.cross_entropy(np.ones((2, 3)), np.ones(2)), "targets must be integers"),
+        (lambda: mt.cross_entropy(np.ones((2, 3)), [0, 1, 2]), r"got \(2, 3\) and \(3,\)"),
+        (lambda: mt.cross_entropy(np.ones(2), 0, denominator=0), "more than 0"),
+    ],
+)
+def test_mistakes_name_their_cause(mistake, message):
+    with pytest.raises(mt.Error, match=message):
+        mistake()
