@@ -97,7 +97,6 @@ class Plan:
 
     def run(self, addresses: Sequence[int]) -> None:
         workspace = cupy.cuda.alloc(self.workspace_bytes)
-        cudnn.set_stream(self.handle, cupy.cuda.get_current_stream().ptr)
         bound = dict(zip(self.ports, addresses, strict=True))
         self.graph.execute(bound, workspace.ptr, handle=self.handle)
 
@@ -105,8 +104,9 @@ class Plan:
 class CudnnAttention:
     def __init__(self) -> None:
         self.version: str = cudnn.backend_version_string()
+        self._handle = cudnn.create_handle()
         # Plans are never dropped: a captured graph may hold their kernels.
-        self._plan = functools.cache(functools.partial(Plan, cudnn.create_handle()))
+        self._plan = functools.cache(functools.partial(Plan, self._handle))
 
     def run(
         self,
@@ -122,4 +122,6 @@ class CudnnAttention:
             addresses += [address(key), address(key) + key.itemsize]
         bias_geometry = None if bias is None else _geometry(bias)
         problem = Problem(tuple(map(_geometry, arrays)), bias_geometry, options, deterministic)
+        # Before planning too, which asks about the handle's stream: the last one may be gone.
+        cudnn.set_stream(self._handle, cupy.cuda.get_current_stream().ptr)
         self._plan(problem).run(addresses)

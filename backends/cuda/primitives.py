@@ -28,7 +28,6 @@ from minitorch_ut.errors import out_of_range
 MAX_STAGED_BYTES = 16 << 20
 WORDS = {1: "u8", 2: "short", 4: "int", 8: "i64"}
 ROW_PADDING = 64
-SPLIT = [True]
 
 
 def _is_ragged(length: int) -> bool:
@@ -181,7 +180,7 @@ class CupyBackend(StridedBackend):
         ragged length get a product of their own.
         """
         a, b = self.as_matrices(a), self.as_matrices(b)
-        if out.ndim > 2 or not SPLIT[0] or not any(map(_is_ragged, (*out.shape, len(b)))):
+        if out.ndim > 2 or not any(map(_is_ragged, (*out.shape, len(b)))):
             self.cublas.matmul(out, a, b, addend)
             return
         for rows, columns in itertools.product(*map(_aligned_parts, out.shape)):

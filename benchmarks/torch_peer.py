@@ -1,0 +1,91 @@
+"""The step in PyTorch, with its fused attention and optimizer."""
+
+import math
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from benchmarks.workloads import CLIP_NORM, INITIAL_STD, LR, WEIGHT_DECAY, Runner, Workload
+
+STEPS_BEFORE_GRAPH = 3
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        projected = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
+        q, k, v = (part.transpose(1, 2) for part in projected.unbind(2))
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        return x + self.down(functional.gelu(self.up(self.mlp_norm(x)), approximate="tanh"))
+
+
+class GPT(nn.Module):
+    def __init__(self, work: Workload) -> None:
+        super().__init__()
+        self.tokens = nn.Parameter(torch.empty(work.vocab_size, work.width))
+        self.positions = nn.Parameter(torch.empty(work.context, work.width))
+        self.blocks = nn.Sequential(*[Block(work.width, work.heads) for _ in range(work.layers)])
+        self.norm = nn.LayerNorm(work.width)
+        for name, parameter in self.named_parameters():
+            adds = 2 * work.layers if name.endswith(("out.weight", "down.weight")) else 1
+            if name.endswith("bias"):
+                nn.init.zeros_(parameter)
+            elif parameter.ndim == 2:
+                nn.init.normal_(parameter, std=INITIAL_STD / math.sqrt(adds))
+
+    def logits(self, ids: torch.Tensor) -> torch.Tensor:
+        x = functional.embedding(ids, self.tokens) + self.positions
+        # Autocast alone would keep the residual stream in float32, which is slower.
+        x = x.bfloat16() if torch.is_autocast_enabled("cuda") else x
+        return functional.linear(self.norm(self.blocks(x)), self.tokens)
+
+    def forward(self, ids: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return functional.cross_entropy(self.logits(ids).flatten(0, 1), targets.flatten())
+
+
+def build(work: Workload, device: str, mode: str) -> Runner:
+    torch.manual_seed(0)
+    on_gpu, compiled = device != "cpu", mode == "compile"
+    model = GPT(work).to(device)
+    optimizer = torch.optim.AdamW(
+        model.parameters(),
+        LR,
+        weight_decay=WEIGHT_DECAY,
+        fused=True,
+        capturable=on_gpu and compiled,
+    )
+    loss_of = torch.compile(model) if compiled else model
+    x, y = (torch.as_tensor(ids, device=device) for ids in work.data())
+
+    def step() -> torch.Tensor:
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16, enabled=on_gpu, cache_enabled=False):
+            loss = loss_of(x, y)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), CLIP_NORM)
+        optimizer.step()
+        return loss.detach()
+
+    def graphed_steps():
+        """PyTorch wants a few steps on a side stream before it captures one."""
+        torch.cuda.synchronize()
+        torch.cuda.set_stream(torch.cuda.Stream())
+        for _ in range(STEPS_BEFORE_GRAPH):
+            yield step()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            loss = step()
+        while True:
+            graph.replay()
+            yield loss
+
+    run = graphed_steps().__next__ if on_gpu and compiled else step
+    return Runner(run, torch.cuda.max_memory_allocated)
