@@ -1,4 +1,4 @@
-"""A recorded list of back-end ops, and the interpreter that repeats it."""
+"""A recorded list of back-end ops, for a back end to compile."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -35,8 +35,19 @@ class Instruction:
         yield from (slot for slot in self.results if slot is not None)
         yield from (ref.slot for ref in self.updates if ref is not None)
 
+    def slots(self) -> set[int]:
+        return {*self.slots_read(), *self.slots_written()}
+
+    def resolve(self, backend: Primitives, arrays: dict[int, Array]) -> list[Any]:
+        """The op's arguments."""
+        return _resolve(self.args, backend, arrays)
+
     def run(self, backend: Primitives, arrays: dict[int, Array]) -> None:
-        values = getattr(backend, self.op)(*_resolve(self.args, backend, arrays))
+        self.compute(backend, arrays)
+        self.release(arrays)
+
+    def compute(self, backend: Primitives, arrays: dict[int, Array]) -> None:
+        values = getattr(backend, self.op)(*self.resolve(backend, arrays))
         if type(values) is not tuple:
             values = (values,)
         for slot, value in zip(self.results, values, strict=False):
@@ -45,6 +56,8 @@ class Instruction:
         for ref, value in zip(self.updates, values[len(self.results) :], strict=True):
             if ref is not None and value is not None:
                 arrays[ref.slot] = backend.write(arrays[ref.slot], ref.layout, value)
+
+    def release(self, arrays: dict[int, Array]) -> None:
         for slot in self.releases:
             del arrays[slot]
 
@@ -75,17 +88,9 @@ class Program:
         self.arguments, self.state, self.outputs = arguments, state, outputs
         needed_later = {*arguments, *state, *outputs}
         for instruction in reversed(instructions):
-            used = {*instruction.slots_read(), *instruction.slots_written()}
+            used = instruction.slots()
             instruction.releases = sorted(used - needed_later)
             needed_later |= used
 
     def bind(self, arguments: list[Array], state: list[Array]) -> dict[int, Array]:
         return dict(zip(self.arguments + self.state, arguments + state, strict=True))
-
-    def run(
-        self, backend: Primitives, arguments: list[Array], state: list[Array]
-    ) -> tuple[list[Array], list[Array]]:
-        arrays = self.bind(arguments, state)
-        for instruction in self.instructions:
-            instruction.run(backend, arrays)
-        return [arrays[slot] for slot in self.outputs], [arrays[slot] for slot in self.state]

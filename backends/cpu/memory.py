@@ -7,20 +7,23 @@ per page: about half of a small model's step.
 import math
 import os
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from minitorch_ut.backends.dtypes import BFLOAT16, DType
+from minitorch_ut.backends.dtypes import BFLOAT16, UINT8, DType
 from minitorch_ut.backends.layout import Shape
 
 ALIGNMENT = 64
 # Below this the C allocator keeps what is freed, and is quicker than the pool.
 SMALLEST_POOLED_BYTES = 4096
 
+# Memory, and the aligned address within it.
 Block = tuple[NDArray[np.uint8], int]
+FreeLists = defaultdict[int, list[Block]]
 
 
 class Window:
@@ -62,21 +65,12 @@ class Pool:
         self.reserved_bytes = 0
         self.limit_bytes = _memory_limit()
         self._peak_used_bytes = 0
-        self._free: defaultdict[int, list[Block]] = defaultdict(list)
+        self._free: FreeLists = defaultdict(list)
 
     def empty(self, shape: Shape, dtype: DType) -> NDArray[Any]:
-        wanted = math.prod(shape) * dtype.itemsize
-        if wanted < SMALLEST_POOLED_BYTES:
+        if math.prod(shape) * dtype.itemsize < SMALLEST_POOLED_BYTES:
             return np.empty(shape, dtype)
-        # Sixteen sizes to each doubling, so that similar shapes share blocks.
-        granule = 1 << (wanted.bit_length() - 5)
-        size = -(-wanted // granule) * granule
-        free_list = self._free[size]
-        try:
-            block = free_list.pop()
-        except IndexError:
-            block = self._reserve(size)
-        return Window(Lease(block, free_list), block[1], shape, None, dtype).array(dtype)
+        return _lend(self._free, self._reserve, shape, dtype)
 
     def _reserve(self, size: int) -> Block:
         free_bytes = sum(length * len(blocks) for length, blocks in list(self._free.items()))
@@ -95,6 +89,53 @@ class Pool:
         memory = np.empty(size + ALIGNMENT, np.uint8)
         self.reserved_bytes += size
         return memory, -(-memory.ctypes.data // ALIGNMENT) * ALIGNMENT
+
+
+class PrivatePool:
+    """A graph's memory: borrowed from the shared pool for as long as anything refers to it."""
+
+    def __init__(self, shared: Pool) -> None:
+        self._shared = shared
+        self._borrowed: list[NDArray[np.uint8]] = []
+        self._free: FreeLists = defaultdict(list)
+
+    def empty(self, shape: Shape, dtype: DType) -> NDArray[Any]:
+        return _lend(self._free, self._borrow, shape, dtype)
+
+    def _borrow(self, size: int) -> Block:
+        memory = self._shared.empty((size,), UINT8)
+        self._borrowed.append(memory)
+        return memory, memory.ctypes.data
+
+    def unleased(self, value: Any) -> Any:
+        """`value` with each array of this pool as one that does not keep its block from reuse."""
+        if type(value) in (tuple, list):
+            return type(value)(map(self.unleased, value))
+        if type(value) is dict:
+            return {key: self.unleased(item) for key, item in value.items()}
+        owner = value
+        while isinstance(owner, np.ndarray | Window):
+            owner = owner.base if isinstance(owner, np.ndarray) else owner.owner
+        if not (
+            isinstance(owner, Lease) and any(owner.free_list is x for x in self._free.values())
+        ):
+            return value
+        window = Window(self._borrowed, value.ctypes.data, value.shape, value.strides, value.dtype)
+        return window.array(value.dtype)
+
+
+def _lend(
+    free: FreeLists, reserve: Callable[[int], Block], shape: Shape, dtype: DType
+) -> NDArray[Any]:
+    wanted = max(math.prod(shape) * dtype.itemsize, ALIGNMENT)
+    # Sixteen sizes to each doubling, so that similar shapes share blocks.
+    granule = 1 << (wanted.bit_length() - 5)
+    size = -(-wanted // granule) * granule
+    try:
+        block = free[size].pop()
+    except IndexError:
+        block = reserve(size)
+    return Window(Lease(block, free[size]), block[1], shape, None, dtype).array(dtype)
 
 
 def _memory_limit() -> float:

@@ -1,6 +1,6 @@
 """The primitives in NumPy. With the composite ops, this is the float64 reference."""
 
-import functools
+import importlib
 import math
 import os
 import platform
@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from minitorch_ut.backends.composite import COARSE_OPS
 from minitorch_ut.backends.contract import Array, Replay, Scalar
 from minitorch_ut.backends.cpu import dlpack
+from minitorch_ut.backends.cpu.graphs import Graph
 from minitorch_ut.backends.cpu.memory import Pool, Window
 from minitorch_ut.backends.dtypes import FLOAT32, DType, arithmetic_dtype
 from minitorch_ut.backends.layout import Layout, Shape, packed
@@ -30,12 +32,37 @@ def _where(out: Array, condition: Array, a: Array, b: Array) -> None:
     np.copyto(out, a, casting="unsafe", where=condition)
 
 
-def _special(name: str) -> Callable[..., Any]:
-    # Imported on first use: it is slow to load, and training seldom needs it.
-    import scipy.special
+def _elementwise(out: Array, op: str, operands: Sequence[Array | Scalar], dtype: DType) -> None:
+    if op == "copy":
+        np.copyto(out, operands[0], casting="unsafe")
+    elif op == "where":
+        _where(out, *operands)
+    else:
+        # SciPy is imported on first use: it is slow to load, and training seldom needs it.
+        library = importlib.import_module("scipy.special") if op in ("sigmoid", "erf") else np
+        function = getattr(library, "expit" if op == "sigmoid" else op)
+        signature = (arithmetic_dtype(dtype),) * len(operands) + (None,)
+        function(*operands, out=out, signature=signature, casting="unsafe")
 
-    function: Callable[..., Any] = getattr(scipy.special, name)
-    return function
+
+def _reduce(out: Array, op: str, x: Array, axes: Shape) -> None:
+    options = {"dtype": out.dtype} if op == "sum" else {}
+    getattr(x, op)(axes[0] if op.startswith("arg") else axes, out=out, keepdims=True, **options)
+
+
+def _draw(out: Array, distribution: str, key: Array) -> None:
+    def fill(start: int) -> None:
+        generator = np.random.default_rng([*key.tolist(), start])
+        draw = generator.random if distribution == "uniform" else generator.standard_normal
+        draw(out=out[start : start + RANDOM_CHUNK], dtype=out.dtype)
+
+    # Each chunk has a stream of its own, so the values do not depend on the threads.
+    starts = range(0, out.size, RANDOM_CHUNK)
+    if len(starts) > 1:
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(fill, starts))
+    else:
+        fill(0)
 
 
 def check_range(ids: Array, count: int, what: str) -> None:
@@ -70,8 +97,17 @@ class NumpyBackend(StridedBackend):
     def reserved_bytes(self) -> int:
         return self.pool.reserved_bytes
 
+    def launch(self, function: Callable[..., Any], *args: Any) -> None:
+        """Run something that reads or writes arrays. A graph records these calls, and only these."""
+        function(*args)
+
+    def only_launches(self, op: str, args: list[Any]) -> bool:
+        """Whether `op` touches the values of `args` through `launch` alone, as primitives do."""
+        takes = getattr(getattr(self, op), "takes", None)
+        return op not in COARSE_OPS if takes is None else bool(takes(*args))
+
     def compile(self, program: Program, arguments: list[Array], state: list[Array]) -> Replay:
-        return np.errstate(all="ignore")(functools.partial(program.run, self))
+        return Graph(self, program)
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         return self.pool.empty(shape, dtype)
@@ -105,55 +141,35 @@ class NumpyBackend(StridedBackend):
     def elementwise_into(
         self, out: Array, op: str, operands: Sequence[Array | Scalar], dtype: DType
     ) -> None:
-        if op == "copy":
-            np.copyto(out, operands[0], casting="unsafe")
-        elif op == "where":
-            _where(out, *operands)
-        else:
-            special = {"sigmoid": "expit", "erf": "erf"}.get(op)
-            function = _special(special) if special else getattr(np, op)
-            signature = (arithmetic_dtype(dtype),) * len(operands) + (None,)
-            function(*operands, out=out, signature=signature, casting="unsafe")
+        self.launch(_elementwise, out, op, operands, dtype)
 
     def reduce(self, op: str, x: Array, axes: Shape, dtype: DType) -> Array:
         x = self.widen(x) if arithmetic_dtype(x.dtype) != x.dtype else x
         shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
         out = self.empty(shape, arithmetic_dtype(dtype))
-        options = {"dtype": out.dtype} if op == "sum" else {}
-        axis = axes[0] if op.startswith("arg") else axes
-        getattr(x, op)(axis=axis, out=out, keepdims=True, **options)
+        self.launch(_reduce, out, op, x, axes)
         return self.cast(out, dtype)
 
     def matmul(self, a: Array, b: Array, dtype: DType) -> Array:
         if arithmetic_dtype(a.dtype) != a.dtype:
             return self.matmul(self.widen(a), self.widen(b), dtype)
         out = self.empty((*a.shape[:-1], b.shape[-1]), a.dtype)
-        return self.cast(np.matmul(a, b, out=out), dtype)
+        self.launch(np.matmul, a, b, out)
+        return self.cast(out, dtype)
 
     def gather(self, table: Array, ids: Array, what: str) -> Array:
-        check_range(ids, len(table), what)
         out = self.empty((len(ids), table.shape[1]), table.dtype)
+        self.launch(check_range, ids, len(table), what)
         # The default mode would copy through a buffer, to check the ids again.
-        return np.take(table, ids, axis=0, out=out, mode="clip")
+        self.launch(np.ndarray.take, table, ids, 0, out, "clip")
+        return out
 
     def scatter_add(self, table: Array, ids: Array, rows: Array, what: str) -> Array | None:
-        check_range(ids, len(table), what)
-        np.add.at(table, ids, self.cast(rows, table.dtype))
+        self.launch(check_range, ids, len(table), what)
+        self.launch(np.add.at, table, ids, self.cast(rows, table.dtype))
         return None
 
     def random(self, distribution: str, key: Array, shape: Shape, dtype: DType) -> Array:
         out = self.empty(shape, dtype)
-
-        def fill(start: int) -> None:
-            generator = np.random.default_rng([*key.tolist(), start])
-            draw = generator.random if distribution == "uniform" else generator.standard_normal
-            draw(out=out.reshape(-1)[start : start + RANDOM_CHUNK], dtype=dtype)
-
-        # Each chunk has a stream of its own, so the values do not depend on the threads.
-        starts = range(0, out.size, RANDOM_CHUNK)
-        if len(starts) > 1:
-            with ThreadPoolExecutor() as threads:
-                list(threads.map(fill, starts))
-        else:
-            fill(0)
+        self.launch(_draw, out.reshape(-1), distribution, key)
         return out

@@ -8,7 +8,7 @@ from numpy import float32 as f32
 
 from minitorch_ut.backends.composite import Arrays
 from minitorch_ut.backends.contract import Array
-from minitorch_ut.backends.cpu.fused.base import FusedOps, all_float32
+from minitorch_ut.backends.cpu.fused.base import FusedOps, all_float32, fused
 from minitorch_ut.backends.dtypes import BOOL, FLOAT32, DType
 from minitorch_ut.backends.options import (
     AttentionOptions,
@@ -16,22 +16,26 @@ from minitorch_ut.backends.options import (
 
 
 class AttentionOps(FusedOps):
+    @fused(lambda x, dtype, scale, allow, causal: all_float32(x) and allow is None and not causal)
     def softmax(
         self, x: Array, dtype: DType, scale: float, allow: Array | None, causal: bool
     ) -> Array:
         """float32, unmasked"""
-        if allow is not None or causal or not all_float32(x):
-            return super().softmax(x, dtype, scale, allow, causal)
         y = self.empty(x.shape, FLOAT32)
-        self.kernels.softmax.forward(self._rows(y), self._rows(x), f32(scale))
+        self.launch(self.kernels.softmax.forward, self._rows(y), self._rows(x), f32(scale))
         return self.cast(y, dtype)
 
+    @fused(lambda grad, y, _: all_float32(grad, y))
     def softmax_backward(self, grad: Array, y: Array, scale: float) -> Array:
         """float32"""
-        if not all_float32(grad, y):
-            return super().softmax_backward(grad, y, scale)
         dx = self.empty(y.shape, FLOAT32)
-        self.kernels.softmax.backward(self._rows(dx), self._rows(grad), self._rows(y), f32(scale))
+        self.launch(
+            self.kernels.softmax.backward,
+            self._rows(dx),
+            self._rows(grad),
+            self._rows(y),
+            f32(scale),
+        )
         return dx
 
     def _attention_options(
@@ -43,10 +47,11 @@ class AttentionOps(FusedOps):
         else:
             mask = self.view(allow, self.layout_of(np.broadcast_to(allow, scores)))
         workers = min(self.kernels.workers_for(math.prod(scores)), scores[0] * scores[1])
-        scratch = self.empty((workers, 3, self.kernels.attention.BLOCK * scores[3]), FLOAT32)
+        scratch = self.empty((workers, 4, max(scores[3], 2), self.kernels.attention.BLOCK), FLOAT32)
         dropout = self._dropout_options(key, options.dropout)
         return mask, options.scale, options.causal, dropout, scratch
 
+    @fused(lambda q, k, v, *_: all_float32(q, k, v))
     def attention(
         self,
         q: Array,
@@ -57,15 +62,19 @@ class AttentionOps(FusedOps):
         options: AttentionOptions,
     ) -> Arrays:
         """float32"""
-        if not all_float32(q, k, v):
-            return super().attention(q, k, v, allow, key, options)
         batch, heads, length, _ = q.shape
         out = self.empty((batch, length, heads, v.shape[3]), FLOAT32)
         rest = self._attention_options(q, k, allow, key, options)
         with self.kernels.single_threaded:
-            self.kernels.attention.forward(out.swapaxes(1, 2), *map(self.as_rows, (q, k, v)), *rest)
+            self.launch(
+                self.kernels.attention.forward,
+                out.swapaxes(1, 2),
+                *map(self.as_rows, (q, k, v)),
+                *rest,
+            )
         return out, None
 
+    @fused(lambda grad, q, k, v, *_: all_float32(q, k, v))
     def attention_backward(
         self,
         grad: Array,
@@ -80,10 +89,10 @@ class AttentionOps(FusedOps):
         joined: bool,
     ) -> Arrays:
         """float32"""
-        if not all_float32(q, k, v):
-            return super().attention_backward(grad, q, k, v, out, memo, allow, key, options, joined)
         results, grads = self._empty_attention_grads(q, k, v, joined)
         rest = self._attention_options(q, k, allow, key, options)
         with self.kernels.single_threaded:
-            self.kernels.attention.backward(*grads, *map(self.as_rows, (grad, q, k, v)), *rest)
+            self.launch(
+                self.kernels.attention.backward, *grads, *map(self.as_rows, (grad, q, k, v)), *rest
+            )
         return results

@@ -1,11 +1,13 @@
 """What the fused families share."""
 
 import functools
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy import float32 as f32
 
+from minitorch_ut.backends.composite import Backend, Method
 from minitorch_ut.backends.contract import Array, Replay
 from minitorch_ut.backends.cpu.primitives import NumpyBackend
 from minitorch_ut.backends.dtypes import FLOAT32
@@ -27,6 +29,25 @@ def all_float32(*arrays: Array | None) -> bool:
 
 def writable_in_place(*arrays: Array | None) -> bool:
     return all_float32(*arrays) and all(x is None or x.flags.c_contiguous for x in arrays)
+
+
+def fused(takes: Callable[..., Any]) -> Callable[[Method], Method]:
+    """Marks an op that works through `launch` alone, for the arguments that `takes` accepts.
+
+    Any others go to its composite twin.
+    """
+
+    def decorate(kernel: Any) -> Any:
+        composite = getattr(Backend, kernel.__name__)
+
+        @functools.wraps(kernel)
+        def op(self: Backend, *args: Any) -> Any:
+            return (kernel if takes(*args) else composite)(self, *args)
+
+        vars(op)["takes"] = takes
+        return op
+
+    return decorate
 
 
 class FusedOps(NumpyBackend):
@@ -55,9 +76,6 @@ class FusedOps(NumpyBackend):
 
     def _rows(self, x: Array | None) -> Array:
         return NO_MATRIX if x is None else self.pack(x).reshape(-1, x.shape[-1])
-
-    def _bias(self, bias: Array | None, width: int) -> Array:
-        return self.full((width,), 0, FLOAT32) if bias is None else self.pack(bias)
 
     def _dropout_options(self, key: Array | None, p: float) -> tuple[Array, int, f32]:
         return NO_KEY if key is None else key, dropout_threshold(p), f32(dropout_scale(p))

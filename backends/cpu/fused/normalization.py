@@ -4,20 +4,23 @@ from numpy import float32 as f32
 
 from minitorch_ut.backends.composite import Arrays
 from minitorch_ut.backends.contract import Array
-from minitorch_ut.backends.cpu.fused.base import FusedOps, all_float32, writable_in_place
+from minitorch_ut.backends.cpu.fused.base import FusedOps, all_float32, fused, writable_in_place
 from minitorch_ut.backends.dtypes import FLOAT32
 
 
 class NormalizationOps(FusedOps):
+    @fused(lambda x, *_: all_float32(x))
     def layer_norm(self, x: Array, weight: Array, bias: Array | None, eps: float) -> Arrays:
         """float32"""
-        if not all_float32(x):
-            return super().layer_norm(x, weight, bias, eps)
         y, stats = self.empty(x.shape, FLOAT32), self.empty((len(x), 2), FLOAT32)
-        inputs = self.pack(x), self.pack(weight), self._bias(bias, len(weight))
-        self.kernels.normalization.forward(y, stats, *inputs, f32(eps), self._workers(x))
+        shift = self.full(weight.shape, 0, FLOAT32) if bias is None else self.pack(bias)
+        inputs = self.pack(x), self.pack(weight), shift
+        self.launch(
+            self.kernels.normalization.forward, y, stats, *inputs, f32(eps), self._workers(x)
+        )
         return y, stats
 
+    @fused(lambda grad, *rest: all_float32(grad) and writable_in_place(*rest[-2:]))
     def layer_norm_backward(
         self,
         grad: Array,
@@ -29,12 +32,8 @@ class NormalizationOps(FusedOps):
         bias_grad: Array | None,
     ) -> Arrays:
         """float32"""
-        if not (all_float32(x) and writable_in_place(weight_grad, bias_grad)):
-            return super().layer_norm_backward(
-                grad, x, weight, stats, residual_grad, weight_grad, bias_grad
-            )
         dx = self.empty(x.shape, FLOAT32)
         inputs = *map(self.pack, (grad, x, weight, stats)), self._rows(residual_grad)
         sums = self._flat(weight_grad), self._flat(bias_grad)
-        self.kernels.normalization.backward(dx, *inputs, *sums, self._workers(x))
+        self.launch(self.kernels.normalization.backward, dx, *inputs, *sums, self._workers(x))
         return dx, None, None

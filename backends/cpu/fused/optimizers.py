@@ -1,11 +1,13 @@
 """The gradient norm, SGD and AdamW."""
 
+from typing import Any
+
 import numpy as np
-from numpy import float32 as f32
 
 from minitorch_ut.backends.composite import Arrays
 from minitorch_ut.backends.contract import Array
-from minitorch_ut.backends.cpu.fused.base import FusedOps, all_float32
+from minitorch_ut.backends.cpu.fused.base import FusedOps, all_float32, fused
+from minitorch_ut.backends.dtypes import FLOAT32
 from minitorch_ut.backends.layout import Shape
 from minitorch_ut.backends.options import (
     AdamWOptions,
@@ -13,21 +15,28 @@ from minitorch_ut.backends.options import (
 )
 
 
+def _table(*columns: list[Any]) -> Array:
+    """For each parameter, its size and the addresses of its arrays (0 for none)."""
+    rows = zip(*columns, strict=True)
+    return np.array(
+        [[row[0].size, *(0 if x is None else x.ctypes.data for x in row)] for row in rows]
+    )
+
+
 class OptimizerOps(FusedOps):
+    def _table_workers(self, table: Array) -> int:
+        workers: int = self.kernels.workers_for(int(table[:, 0].sum()))
+        return workers
+
+    @fused(lambda grads, *_: all_float32(*grads))
     def begin_step(self, grads: list[Array], counts: Array, active: Array) -> Arrays:
         """float32 masters"""
-        if not all_float32(*grads):
-            return super().begin_step(grads, counts, active)
-        square_sum = self.kernels.optimizers.square_sum
-        total = sum(square_sum(self._flat(grad), self._workers(grad)) for grad in grads)
-        # Squares that overflow float32 would overflow Adam's moments too.
-        norm = np.array(np.sqrt(f32(total)))
-        if np.isfinite(norm):
-            counts += active
-        else:
-            counts[-1] += 1
+        norm, table = self.empty((), FLOAT32), _table(grads)
+        args = norm.reshape(1), counts, active, table, self._table_workers(table)
+        self.launch(self.kernels.optimizers.begin_step, *args)
         return norm, None
 
+    @fused(lambda weights, *_: all_float32(*weights))
     def sgd(
         self,
         weights: list[Array],
@@ -39,14 +48,12 @@ class OptimizerOps(FusedOps):
         options: SgdOptions,
     ) -> Arrays:
         """float32 masters"""
-        if not (all_float32(*weights) and np.isfinite(norm)):
-            return super().sgd(weights, rounded, grads, velocities, lr, norm, options)
-        clip, rate = self._clipped(1.0, norm, options.clip_norm), float(lr) * options.lr_scale
-        factors = np.array([clip, rate, options.momentum, options.weight_decay], f32)
-        for arrays in zip(weights, grads, velocities, strict=True):
-            self.kernels.optimizers.sgd(*map(self._flat, arrays), factors, self._workers(arrays[0]))
+        table = _table(grads, weights, velocities)
+        args = table, lr.reshape(1), norm.reshape(1), tuple(options), self._table_workers(table)
+        self.launch(self.kernels.optimizers.sgd, *args)
         return self._round_only(weights, rounded, 4)
 
+    @fused(lambda weights, *_: all_float32(*weights))
     def adamw(
         self,
         weights: list[Array],
@@ -61,26 +68,10 @@ class OptimizerOps(FusedOps):
         options: AdamWOptions,
     ) -> Arrays:
         """float32 masters"""
-        if not (all_float32(*weights) and np.isfinite(norm)):
-            return super().adamw(
-                weights, rounded, grads, means, squares, counts, positions, lr, norm, options
-            )
-        clip, rate = self._clipped(1.0, norm, options.clip_norm), float(lr) * options.lr_scale
-        betas, steps = (options.beta1, options.beta2), counts.tolist()
-        factors = {
-            step: np.array(
-                [clip, rate]
-                + [1 - beta for beta in betas]
-                + [1 / (1 - beta**step) for beta in betas]
-                + [options.eps, options.weight_decay],
-                f32,
-            )
-            for step in {steps[position] for position in positions}
-        }
-        for position, *arrays in zip(positions, weights, grads, means, squares, strict=True):
-            self.kernels.optimizers.adamw(
-                *map(self._flat, arrays), factors[steps[position]], self._workers(arrays[0])
-            )
+        table = _table(grads, weights, means, squares)
+        scalars = lr.reshape(1), norm.reshape(1), tuple(options)
+        args = table, counts, np.array(positions), *scalars, self._table_workers(table)
+        self.launch(self.kernels.optimizers.adamw, *args)
         return self._round_only(weights, rounded, 5)
 
     def _round_only(self, weights: list[Array], rounded: list[Array | None], lists: int) -> Arrays:

@@ -1,69 +1,94 @@
 """Attention, a head and a block of queries at a time, so that its weights stay in cache.
 
-Backward computes the weights again. Arrays are [batch, heads, length, head width].
+Arrays are [batch, heads, length, head width]. A block's weights are held as [keys, BLOCK]: each
+query is then a vector lane, and the softmax needs no sums across lanes. Backward computes the
+weights again.
 """
 
 import numpy as np
 from numba import prange
 from numpy import float32 as f32
 
-from minitorch_ut.backends.cpu.kernels.blas import gemm
-from minitorch_ut.backends.cpu.kernels.dropout import drop
-from minitorch_ut.backends.cpu.kernels.jit import (
-    Floats,
-    Integers,
-    inline,
-    serial,
-    share,
-    strided_parallel,
-)
-from minitorch_ut.backends.cpu.kernels.scalar import NEGATIVE_INFINITY, ONE, ZERO
-from minitorch_ut.backends.cpu.kernels.softmax import normalize, pull_back
+from minitorch_ut.backends.cpu.kernels.dropout import dropped
+from minitorch_ut.backends.cpu.kernels.gemm import multiply
+from minitorch_ut.backends.cpu.kernels.jit import Floats, Integers, inline, serial, share, strided
+from minitorch_ut.backends.cpu.kernels.scalar import NEGATIVE_INFINITY, ONE, ZERO, exp
 
 BLOCK = 64
 HEADS = "f4[:, :, :, :], "
-OPTIONS = "b1[:, :, :, :], f4, b1, Tuple((i8[::1], i8, f4)), f4[:, :, ::1]"
+OPTIONS = "b1[:, :, :, :], f4, b1, Tuple((i8[::1], i8, f4)), f4[:, :, :, ::1]"
 # The key (empty for no dropout), the threshold and the scale.
 Dropout = tuple[Integers, int, f32]
 
 
 @inline
-def _block(scratch: Floats, top: int, queries: int, keys: int, causal: bool) -> Floats:
-    """Room for the weights of the queries from `top`, over the keys that any of them sees."""
-    rows = min(BLOCK, queries - top)
-    seen = max(1, top + rows + keys - queries) if causal else keys
-    return scratch[: rows * seen].reshape(rows, seen)
+def _span(top: int, queries: int, keys: int, causal: bool) -> tuple[int, int, int]:
+    """The end of the queries from `top`, the keys that any of them sees, and the first's last key."""
+    end, last = min(top + BLOCK, queries), top + keys - queries if causal else keys
+    return end, max(1, min(last + end - top, keys)), last
 
 
 @serial
-def _weigh(weights: Floats, q: Floats, k: Floats, allow: Integers, scale: f32, last: int) -> None:
-    """The first query sees keys up to `last`, and each later query one more."""
-    rows, seen = weights.shape
-    gemm(weights, q, k[:seen].T, ZERO)
-    for row in range(rows):
-        limit = np.int32(last + row)
-        for i in range(seen):
-            scaled = weights[row, i] * scale
-            weights[row, i] = scaled if np.int32(i) <= limit else NEGATIVE_INFINITY
-        if allow.size:
-            for i in range(seen):
-                if not allow[row, i]:
-                    weights[row, i] = NEGATIVE_INFINITY
-        normalize(weights[row])
+def _weigh(
+    weights: Floats, lanes: Floats, q: Floats, k: Floats, allow: Integers, scale: f32, last: int
+) -> None:
+    """`lanes` is room for two values for each query. Lanes past the last query hold zeros."""
+    peak, total = lanes[0], lanes[1]
+    multiply(weights[:, : len(q)], k[: len(weights)], q.T, False)
+    if allow.size:
+        for query in range(len(q)):
+            for key in range(len(weights)):
+                if not allow[query, key]:
+                    weights[key, query] = NEGATIVE_INFINITY
+    # Finite, so that a query that sees no key makes no NaN.
+    peak[:], total[:] = f32(-3.4e38), ZERO
+    for key in range(len(weights)):
+        row, first, end = weights[key], np.int32(key - last), np.int32(len(q))
+        for i in range(BLOCK):
+            score = row[i]
+            seen = (np.int32(i) >= first) & (np.int32(i) < end) & (score != NEGATIVE_INFINITY)
+            score = score * scale if seen else NEGATIVE_INFINITY
+            row[i], peak[i] = score, max(peak[i], score)
+    for key in range(len(weights)):
+        row = weights[key]
+        for i in range(BLOCK):
+            row[i] = exp(row[i] - peak[i])
+            total[i] += row[i]
+    for i in range(BLOCK):
+        total[i] = ZERO if total[i] == ZERO else ONE / total[i]
+    for key in range(len(weights)):
+        row = weights[key]
+        for i in range(BLOCK):
+            row[i] *= total[i]
 
 
 @serial
-def _dropped(weights: Floats, scratch: Floats, first: int, keys: int, dropout: Dropout) -> Floats:
-    key, threshold, scale = dropout
-    if len(key) == 0:
+def _pull_back(grad: Floats, weights: Floats, dot: Floats, scale: f32) -> None:
+    """Turns the weights' gradient into the scores', in place."""
+    dot[:] = ZERO
+    for key in range(len(weights)):
+        for i in range(BLOCK):
+            dot[i] += grad[key, i] * weights[key, i]
+    for key in range(len(weights)):
+        for i in range(BLOCK):
+            grad[key, i] = (grad[key, i] - dot[i]) * weights[key, i] * scale
+
+
+@serial
+def _drop(weights: Floats, spare: Floats, first: int, keys: int, dropout: Dropout) -> Floats:
+    """`first` is the number of the block's first query, counted through all heads."""
+    words, threshold, scale = dropout
+    if len(words) == 0:
         return weights
-    kept = scratch[: weights.size].reshape(weights.shape)
-    for row in range(len(weights)):
-        drop(kept[row], weights[row], (first + row) * keys, key, threshold, scale)
-    return kept
+    low, high = words[0], words[1]
+    for key in range(len(weights)):
+        for i in range(BLOCK):
+            index = (first + i) * keys + key
+            spare[key, i] = dropped(weights[key, i], index, low, high, threshold, scale)
+    return spare[: len(weights)]
 
 
-@strided_parallel(f"void({HEADS * 4}{OPTIONS})")
+@strided(f"void({HEADS * 4}{OPTIONS})", parallel=True)
 def forward(
     out: Floats,
     q: Floats,
@@ -79,18 +104,18 @@ def forward(
     keys = k.shape[2]
     for worker in prange(len(scratch)):
         start, stop = share(batch * heads, worker, len(scratch))
+        spare = scratch[worker, 1]
         for index in range(start, stop):
             b, h = divmod(index, heads)
             for top in range(0, queries, BLOCK):
-                weights = _block(scratch[worker, 0], top, queries, keys, causal)
-                end, seen = top + len(weights), weights.shape[1]
-                last = top + keys - queries if causal else keys
-                _weigh(weights, q[b, h, top:end], k[b, h], allow[b, h, top:end], scale, last)
-                kept = _dropped(weights, scratch[worker, 1], index * queries + top, keys, dropout)
-                gemm(out[b, h, top:end], kept, v[b, h, :seen], ZERO)
+                end, seen, last = _span(top, queries, keys, causal)
+                weights, block = scratch[worker, 0][:seen], slice(top, end)
+                _weigh(weights, spare, q[b, h, block], k[b, h], allow[b, h, block], scale, last)
+                kept = _drop(weights, spare, index * queries + top, keys, dropout)
+                multiply(out[b, h, block], kept.T[: end - top], v[b, h, :seen], False)
 
 
-@strided_parallel(f"void({HEADS * 7}{OPTIONS})")
+@strided(f"void({HEADS * 7}{OPTIONS})", parallel=True)
 def backward(
     dq: Floats,
     dk: Floats,
@@ -109,24 +134,21 @@ def backward(
     keys = k.shape[2]
     for worker in prange(len(scratch)):
         start, stop = share(batch * heads, worker, len(scratch))
-        spare = scratch[worker, 1]
+        spare, lanes = scratch[worker, 1], scratch[worker, 3]
         for index in range(start, stop):
             b, h = divmod(index, heads)
             # The last block sees every key, so it goes first and sets dk and dv; the rest add.
-            keep = ZERO
             for top in range((queries - 1) // BLOCK * BLOCK, -1, -BLOCK):
-                weights = _block(scratch[worker, 0], top, queries, keys, causal)
-                end, seen, first = top + len(weights), weights.shape[1], index * queries + top
-                last = top + keys - queries if causal else keys
-                _weigh(weights, q[b, h, top:end], k[b, h], allow[b, h, top:end], scale, last)
-                kept = _dropped(weights, spare, first, keys, dropout)
-                gemm(dv[b, h, :seen], kept.T, grad[b, h, top:end], keep)
+                end, seen, last = _span(top, queries, keys, causal)
+                block, count, adds = slice(top, end), end - top, end < queries
+                weights, first = scratch[worker, 0][:seen], index * queries + top
+                _weigh(weights, lanes, q[b, h, block], k[b, h], allow[b, h, block], scale, last)
+                kept = _drop(weights, spare, first, keys, dropout)
+                multiply(dv[b, h, :seen], kept[:, :count], grad[b, h, block], adds)
 
-                kept_grad = _block(scratch[worker, 2], top, queries, keys, causal)
-                gemm(kept_grad, grad[b, h, top:end], v[b, h, :seen].T, ZERO)
-                scores_grad = _dropped(kept_grad, spare, first, keys, dropout)
-                for row in range(len(weights)):
-                    pull_back(scores_grad[row], weights[row], scale)
-                gemm(dq[b, h, top:end], scores_grad, k[b, h, :seen], ZERO)
-                gemm(dk[b, h, :seen], scores_grad.T, q[b, h, top:end], keep)
-                keep = ONE
+                kept_grad = scratch[worker, 2][:seen]
+                multiply(kept_grad[:, :count], v[b, h, :seen], grad[b, h, block].T, False)
+                scores_grad = _drop(kept_grad, spare, first, keys, dropout)
+                _pull_back(scores_grad, weights, lanes[0], scale)
+                multiply(dq[b, h, block], scores_grad.T[:count], k[b, h, :seen], False)
+                multiply(dk[b, h, :seen], scores_grad[:, :count], q[b, h, block], adds)

@@ -4,7 +4,7 @@ from numba import prange
 from numpy import float32 as f32
 from numpy import uint32 as u32
 
-from minitorch_ut.backends.cpu.kernels.jit import Floats, Integers, inline, parallel, share
+from minitorch_ut.backends.cpu.kernels.jit import Floats, Integers, inline, parallel, serial, share
 from minitorch_ut.backends.cpu.kernels.scalar import ZERO
 from minitorch_ut.backends.cpu.kernels.sums import add_row
 
@@ -17,13 +17,16 @@ def _mix(bits: u32) -> u32:
 
 
 @inline
-def drop(y: Floats, x: Floats, first: int, key: Integers, threshold: int, scale: f32) -> None:
-    """Dropout of the elements numbered from `first`. `y` and `x` must not overlap."""
-    low_word, high_word, least = u32(key[0]), u32(key[1]), u32(threshold)
+def dropped(x: f32, index: int, low_word: int, high_word: int, threshold: int, scale: f32) -> f32:
+    low, high = u32(u32(index) + u32(low_word)), u32(u32(index >> 32) + u32(high_word))
+    return x * scale if u32(_mix(u32(_mix(low) ^ high)) >> u32(8)) >= u32(threshold) else ZERO
+
+
+@serial
+def _drop(y: Floats, x: Floats, first: int, key: Integers, threshold: int, scale: f32) -> None:
+    low_word, high_word = key[0], key[1]
     for i in range(len(x)):
-        low, high = u32(u32(first + i) + low_word), u32(u32((first + i) >> 32) + high_word)
-        scaled = x[i] * scale
-        y[i] = scaled if u32(_mix(u32(_mix(low) ^ high)) >> u32(8)) >= least else ZERO
+        y[i] = dropped(x[i], first + i, low_word, high_word, threshold, scale)
 
 
 @parallel
@@ -32,6 +35,6 @@ def forward(
 ) -> None:
     for worker in prange(workers):
         start, stop = share(len(x), worker, workers)
-        drop(y[start:stop], x[start:stop], start, key, threshold, scale)
+        _drop(y[start:stop], x[start:stop], start, key, threshold, scale)
         if len(residual):
             add_row(y[start:stop], residual[start:stop])

@@ -30,9 +30,9 @@ ordered = _jit(fastmath={"contract"}, forceinline=True)
 inline = _jit(fastmath=FAST_MATH, forceinline=True)
 
 
-def strided_parallel(signature: str) -> Callable[[Kernel], Kernel]:
+def strided(signature: str, parallel: bool = False) -> Callable[[Kernel], Kernel]:
     """For a kernel that takes any strides: one signature, instead of one for each mix."""
-    return _jit(signature, fastmath=FAST_MATH, parallel=True)
+    return _jit(signature, fastmath=FAST_MATH, parallel=parallel)
 
 
 def workers_for(elements: int) -> int:

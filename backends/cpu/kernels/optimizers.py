@@ -1,65 +1,115 @@
-"""Optimizer updates over one flat parameter. Each also zeroes the gradient."""
+"""The gradient norm and the optimizers, over a table of parameters.
+
+A row of the table is a parameter's size, then the addresses of its gradient, weight and moments.
+Each thread takes its share of every row.
+"""
+
+from typing import Any
 
 import numpy as np
-from numba import prange
+from numba import carray, prange, types
+from numba.extending import intrinsic
 from numpy import float32 as f32
 
-from minitorch_ut.backends.cpu.kernels.jit import Floats, parallel, serial, share
+from minitorch_ut.backends.cpu.kernels.jit import Floats, Integers, inline, parallel, serial, share
 from minitorch_ut.backends.cpu.kernels.scalar import ZERO
 
+GRAD, WEIGHT, MEAN, SQUARE = range(1, 5)
 # Moments below this are flushed to zero: arithmetic on subnormal floats is many times slower.
 SMALLEST = f32(1e-36)
+# Squares are summed in float32 this many at a time, and those sums in float64.
+RUN = 4096
+
+
+@intrinsic
+def _pointer(_typing: Any, _address: Any) -> tuple[Any, Any]:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(types.float32)(types.int64), generate
+
+
+@inline
+def _part(row: Integers, column: int, worker: int, workers: int) -> Floats:
+    start, stop = share(row[0] if row[column] else 0, worker, workers)
+    part: Floats = carray(_pointer(row[column] + 4 * start), stop - start)
+    return part
 
 
 @serial
-def _square_sum(x: Floats) -> float:
+def _square_sum(table: Integers, worker: int, workers: int) -> float:
     total = 0.0
-    for i in range(len(x)):
-        total += np.float64(x[i]) * np.float64(x[i])
+    for row in table:
+        grad = _part(row, GRAD, worker, workers)
+        for start in range(0, len(grad), RUN):
+            run, subtotal = grad[start : start + RUN], ZERO
+            for i in range(len(run)):
+                subtotal += run[i] * run[i]
+            total += float(subtotal)
     return total
 
 
 @parallel
-def square_sum(x: Floats, workers: int) -> float:
+def begin_step(
+    norm: Floats, counts: Integers, active: Integers, table: Integers, workers: int
+) -> None:
     partials = np.empty(workers)
     for worker in prange(workers):
-        start, stop = share(len(x), worker, workers)
-        partials[worker] = _square_sum(x[start:stop])
+        partials[worker] = _square_sum(table, worker, workers)
     total = 0.0
     for worker in range(workers):
         total += partials[worker]
-    return total
+    norm[0] = np.sqrt(f32(total))
+    for i in range(len(counts)):
+        counts[i] += active[i] if np.isfinite(norm[0]) else i == len(counts) - 1
+
+
+@inline
+def _clip_factor(norm: float, clip_norm: float) -> f32:
+    return f32(min(clip_norm / (norm + 1e-6), 1.0))
 
 
 @serial
-def _sgd(weight: Floats, grad: Floats, velocity: Floats, factors: Floats) -> None:
-    clip, rate, momentum, decay = factors
-    for i in range(len(weight)):
-        change = grad[i] * clip + decay * weight[i]
+def _sgd(row: Integers, lr: float, norm: float, options: Any, worker: int, workers: int) -> None:
+    grad, weight = _part(row, GRAD, worker, workers), _part(row, WEIGHT, worker, workers)
+    velocity = _part(row, MEAN, worker, workers)
+    lr_scale, clip_norm, momentum, decay = options
+    rate, clip = f32(lr * lr_scale), _clip_factor(norm, clip_norm)
+    for i in range(len(weight) if np.isfinite(norm) else 0):
+        change = grad[i] * clip + f32(decay) * weight[i]
         if len(velocity):
-            change += momentum * velocity[i]
+            change += f32(momentum) * velocity[i]
             velocity[i] = ZERO if abs(change) < SMALLEST else change
         weight[i] -= rate * change
-        grad[i] = ZERO
+    grad[:] = 0
 
 
 @parallel
-def sgd(weight: Floats, grad: Floats, velocity: Floats, factors: Floats, workers: int) -> None:
+def sgd(table: Integers, lr: Floats, norm: Floats, options: Any, workers: int) -> None:
     for worker in prange(workers):
-        start, stop = share(len(weight), worker, workers)
-        _sgd(weight[start:stop], grad[start:stop], velocity[start:stop], factors)
+        for index in range(len(table)):
+            _sgd(table[index], lr[0], norm[0], options, worker, workers)
 
 
 @serial
-def _adamw(weight: Floats, grad: Floats, mean: Floats, square: Floats, factors: Floats) -> None:
-    clip, rate, mean_gain, square_gain, mean_unbias, square_unbias, eps, decay = factors
+def _adamw(
+    row: Integers, step: int, lr: float, norm: float, options: Any, worker: int, workers: int
+) -> None:
+    grad, weight = _part(row, GRAD, worker, workers), _part(row, WEIGHT, worker, workers)
+    mean, square = _part(row, MEAN, worker, workers), _part(row, SQUARE, worker, workers)
+    if not np.isfinite(norm):
+        grad[:] = 0
+        return
+    lr_scale, clip_norm, beta1, beta2, eps, decay = options
+    rate, clip = f32(lr * lr_scale), _clip_factor(norm, clip_norm)
+    mean_gain, mean_unbias = f32(1 - beta1), f32(1 / (1 - beta1**step))
+    square_gain, square_unbias = f32(1 - beta2), f32(1 / (1 - beta2**step))
     for i in range(len(weight)):
         g = grad[i] * clip
         m = mean[i] + mean_gain * (g - mean[i])
         s = square[i] + square_gain * (g * g - square[i])
-        weight[i] -= rate * (
-            m * mean_unbias / (np.sqrt(s * square_unbias) + eps) + decay * weight[i]
-        )
+        change = m * mean_unbias / (np.sqrt(s * square_unbias) + f32(eps))
+        weight[i] -= rate * (change + f32(decay) * weight[i])
         mean[i] = ZERO if abs(m) < SMALLEST else m
         square[i] = ZERO if s < SMALLEST else s
         grad[i] = ZERO
@@ -67,8 +117,14 @@ def _adamw(weight: Floats, grad: Floats, mean: Floats, square: Floats, factors: 
 
 @parallel
 def adamw(
-    weight: Floats, grad: Floats, mean: Floats, square: Floats, factors: Floats, workers: int
+    table: Integers,
+    counts: Integers,
+    positions: Integers,
+    lr: Floats,
+    norm: Floats,
+    options: Any,
+    workers: int,
 ) -> None:
     for worker in prange(workers):
-        start, stop = share(len(weight), worker, workers)
-        _adamw(weight[start:stop], grad[start:stop], mean[start:stop], square[start:stop], factors)
+        for index in range(len(table)):
+            _adamw(table[index], counts[positions[index]], lr[0], norm[0], options, worker, workers)

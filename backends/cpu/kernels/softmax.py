@@ -1,4 +1,4 @@
-"""Softmax over rows, for its own layer, for attention and for the loss."""
+"""Softmax over rows, for its own layer and for the loss."""
 
 from numba import prange
 from numpy import float32 as f32
@@ -18,36 +18,23 @@ def exponentiate(row: Floats) -> tuple[f32, f32]:
     return peak, total
 
 
-@inline
-def normalize(row: Floats) -> None:
-    """Softmax in place. A row that is all -inf becomes zeros."""
-    total = exponentiate(row)[1]
-    inverse = ZERO if total == ZERO else ONE / total
-    for i in range(len(row)):
-        row[i] *= inverse
-
-
-@inline
-def pull_back(grad: Floats, y: Floats, scale: f32) -> None:
-    """Turns the gradient of the softmax `y` into that of its input, in place."""
-    dot = ZERO
-    for i in range(len(y)):
-        dot += grad[i] * y[i]
-    for i in range(len(y)):
-        grad[i] = (grad[i] - dot) * y[i] * scale
-
-
 @parallel
 def forward(y: Floats, x: Floats, scale: f32) -> None:
+    """A row that is all -inf gives zeros."""
     for row in prange(len(x)):
         for i in range(x.shape[1]):
             y[row, i] = x[row, i] * scale
-        normalize(y[row])
+        total = exponentiate(y[row])[1]
+        inverse = ZERO if total == ZERO else ONE / total
+        for i in range(x.shape[1]):
+            y[row, i] *= inverse
 
 
 @parallel
 def backward(dx: Floats, grad: Floats, y: Floats, scale: f32) -> None:
     for row in prange(len(y)):
+        dot = ZERO
         for i in range(y.shape[1]):
-            dx[row, i] = grad[row, i]
-        pull_back(dx[row], y[row], scale)
+            dot += grad[row, i] * y[row, i]
+        for i in range(y.shape[1]):
+            dx[row, i] = (grad[row, i] - dot) * y[row, i] * scale
