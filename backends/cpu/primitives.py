@@ -98,7 +98,7 @@ class NumpyBackend(StridedBackend):
         return self.pool.reserved_bytes
 
     def launch(self, function: Callable[..., Any], *args: Any) -> None:
-        """Run something that reads or writes arrays. A graph records these calls, and only these."""
+        """Run something that reads or writes arrays. A graph records only these calls."""
         function(*args)
 
     def only_launches(self, op: str, args: list[Any]) -> bool:

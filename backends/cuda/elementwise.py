@@ -39,7 +39,7 @@ def launch_elementwise(
 ) -> None:
     if out.size == 0:
         return
-    everything = [out, *operands, 0, 0][:4]
+    everything: list[Any] = [out, *operands, 0, 0][:4]
     is_array = [hasattr(x, "shape") for x in everything]
     layouts = tuple(
         (x.shape, x.strides, x.itemsize) if hasattr(x, "shape") else ((), (), 1) for x in everything

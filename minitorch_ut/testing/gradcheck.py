@@ -227,7 +227,7 @@ class Trial:
     def _blame(self, variable: Variable, direction: Values, centre: Values) -> None:
         """Halve the direction until one element is left, and report that one."""
         flat = np.ravel(direction)
-        support = np.flatnonzero(flat)
+        support: Values = np.flatnonzero(flat)
 
         def along(indices: NDArray[Any]) -> Slope:
             part = np.zeros_like(flat)

@@ -23,7 +23,7 @@ Dropout = tuple[Integers, int, f32]
 
 @inline
 def _span(top: int, queries: int, keys: int, causal: bool) -> tuple[int, int, int]:
-    """The end of the queries from `top`, the keys that any of them sees, and the first's last key."""
+    """For the queries from `top`: their end, the keys that they see, and the first's last key."""
     end, last = min(top + BLOCK, queries), top + keys - queries if causal else keys
     return end, max(1, min(last + end - top, keys)), last
 

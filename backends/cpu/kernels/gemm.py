@@ -23,7 +23,7 @@ _wide_tile, _narrow_tile = simd.tile_product(WIDE_ROWS, 4), simd.tile_product(NA
 
 
 @inline
-def _address(x: Floats, row: int, column: int) -> int:
+def _address(x: Floats, row: int, column: int) -> np.int64 | int:
     """0 if `x` is empty, which stands for absent."""
     return np.int64(x.ctypes.data) + row * x.strides[0] + column * x.strides[1] if x.size else 0
 

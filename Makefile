@@ -1,0 +1,52 @@
+# Each target works alone on a fresh clone: it makes the virtual environment that it needs.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# With an NVIDIA driver, the extra for its version of CUDA. `make train EXTRAS=` installs none.
+EXTRAS ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *(1[23])\..*/cuda\1/p')
+INSTALL := $(BIN)/python -m pip install --quiet
+BASE := $(VENV)/installed-with-$(EXTRAS)
+
+.PHONY: train test lint parity kernels packaging benchmark
+
+train: $(BASE)
+	$(BIN)/minitorch-ut train $(ARGS)
+
+test: $(VENV)/dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p minitorch_ut
+	$(BIN)/lint-imports
+
+parity: $(VENV)/dev
+	$(INSTALL) torch==2.13.0
+	$(BIN)/pytest -m parity
+
+# CUDA 12's NVRTC, in a folder of its own so that it cannot clash with the cuda13 extra.
+kernels: $(VENV)/dev
+	$(INSTALL) --upgrade --target $(VENV)/cuda12 "cuda-bindings>=12.9.2,<13" nvidia-cuda-nvrtc-cu12
+	PYTHONPATH=$(VENV)/cuda12 LD_LIBRARY_PATH=$(VENV)/cuda12/nvidia/cuda_nvrtc/lib $(BIN)/pytest -m nvrtc
+
+packaging: $(VENV)/dev
+	$(INSTALL) build "uv>=0.11"
+	$(BIN)/pytest -m packaging
+
+benchmark: $(BASE)
+	$(INSTALL) torch==2.13.0 optax "jax$(if $(EXTRAS),[$(EXTRAS)])"
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; name one with PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+
+$(BASE): pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable ".$(if $(EXTRAS),[$(EXTRAS)])"
+	touch $@
+
+$(VENV)/dev: $(BASE)
+	$(INSTALL) --editable ".[dev]"
+	touch $@
