@@ -28,6 +28,12 @@ def rng():
     return np.random.default_rng(0)
 
 
+@pytest.fixture
+def replace_op(monkeypatch):
+    """`monkeypatch.setattr` would leave a bound method behind, which a CPU graph cannot record."""
+    return lambda backend, op, function: monkeypatch.setitem(vars(backend), op, function)
+
+
 @pytest.fixture(autouse=True)
 def _fresh_settings():
     mt.seed(0)

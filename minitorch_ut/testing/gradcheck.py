@@ -209,7 +209,7 @@ class Trial:
 
     def _slope(self, variable: Variable, direction: Values, centre: Values) -> Slope:
         start, grad = variable.values, variable.grad
-        step = direction * (STEP / np.sqrt(max(np.count_nonzero(direction), 1)))
+        step = direction * (STEP / max(int(np.count_nonzero(direction)), 1) ** 0.5)
         ends = []
         for sign in (1, -1):
             variable.set(np.asarray(start + sign * step))

@@ -170,9 +170,9 @@ def run_op(op, arguments, updates):
     return [*(results if isinstance(results, tuple) else [results]), *updates]
 
 
-def unfuse(monkeypatch, backend):
+def unfuse(replace_op, backend):
     for op in COARSE_OPS:
-        monkeypatch.setattr(backend, op, getattr(Backend, op).__get__(backend))
+        replace_op(backend, op, getattr(Backend, op).__get__(backend))
 
 
 def assert_all_close(results, expected, dtype):
@@ -183,7 +183,7 @@ def assert_all_close(results, expected, dtype):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0].__name__}{case[1:]}")
-def test_fused_ops_match_their_twins(device, dtype, case, monkeypatch):
+def test_fused_ops_match_their_twins(device, dtype, case, replace_op):
     build, *options = case
 
     def run(device, dtype, misaligned=False):
@@ -192,7 +192,7 @@ def test_fused_ops_match_their_twins(device, dtype, case, monkeypatch):
     fused = run(device, dtype)
     mt.deterministic(True)
     awkward = run(device, dtype, misaligned=True)
-    unfuse(monkeypatch, get_backend(device))
+    unfuse(replace_op, get_backend(device))
     twin, reference = run(device, dtype), run("cpu", "float64")
     assert [x is None or x.dtype for x in fused] == [x is None or x.dtype for x in twin]
     for results in (fused, awkward):
@@ -202,7 +202,7 @@ def test_fused_ops_match_their_twins(device, dtype, case, monkeypatch):
 
 @pytest.mark.parametrize(("length", "width"), [(1, 1), (13, 5), (64, 32), (131, 16), (320, 64)])
 @pytest.mark.parametrize("causal", [False, True])
-def test_fused_attention_matches_its_twin(device, dtype, length, width, causal, monkeypatch):
+def test_fused_attention_matches_its_twin(device, dtype, length, width, causal, replace_op):
     make, options = Maker(device, dtype, False), AttentionOptions(0.25, causal)
     packed, grad = make.values(2, length, 9, width), make.values(2, 3, length, width)
     q, k, v = mt.ops.split(packed.swapaxes(1, 2), 3, axis=1)
@@ -213,7 +213,7 @@ def test_fused_attention_matches_its_twin(device, dtype, length, width, causal, 
         return out, dispatch.run("attention_backward", grad, *saved, True)
 
     fused = run()
-    unfuse(monkeypatch, get_backend(device))
+    unfuse(replace_op, get_backend(device))
     assert_all_close(fused, run(), dtype)
 
 

@@ -10,20 +10,7 @@ from minitorch_ut.cli.main import main
 from minitorch_ut.training.loop import Trainer
 from tests.helpers import DEVICES, ROOT
 
-SMALL = [
-    "--layers",
-    "1",
-    "--heads",
-    "2",
-    "--width",
-    "16",
-    "--context",
-    "8",
-    "--batch",
-    "4",
-    "--sample-tokens",
-    "12",
-]
+SMALL = "--layers 1 --heads 2 --width 16 --context 8 --batch 4 --sample-tokens 12".split()
 
 
 @pytest.fixture(autouse=True)
@@ -143,12 +130,12 @@ def test_doctor(capsys):
     assert "cuda" in DEVICES or 'pip install ".[cuda1' in out
 
 
-def test_doctor_reports_a_wrong_kernel(monkeypatch, capsys):
+def test_doctor_reports_a_wrong_kernel(monkeypatch, replace_op, capsys):
     monkeypatch.setattr("minitorch_ut.cli.doctor.CHECKS", {"LayerNorm": None})
     assert selfcheck.relative_error("LayerNorm", "cpu", "float32") < 1e-5
     backend = get_backend("cpu")
     right = backend.layer_norm
-    monkeypatch.setattr(backend, "layer_norm", lambda x, w, b, eps: right(x, w, b, 0.01))
+    replace_op(backend, "layer_norm", lambda x, w, b, eps: right(x, w, b, 0.01))
     assert main(["doctor"]) == 1
     assert "LayerNorm on cpu in float32: error" in capsys.readouterr().out
 
@@ -157,4 +144,6 @@ def test_it_runs_as_a_module_and_starts_without_numba():
     command = [sys.executable, "-X", "importtime", "-m", "minitorch_ut", "--version"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     assert result.stdout.startswith("minitorch-ut 0.")
-    assert "numba" not in result.stderr
+    imported = result.stderr.split()
+    assert "numpy" in imported
+    assert "numba" not in imported

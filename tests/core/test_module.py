@@ -49,7 +49,7 @@ def test_every_write_updates_master_and_rounded_values(device):
     assert (weight * 1).tolist() == [2, 2**-10]
 
 
-def test_a_failed_move_changes_nothing(monkeypatch):
+def test_a_failed_move_changes_nothing(replace_op):
     model = layers.Linear(64, 64)
     empty = model.weight._backend.empty
 
@@ -58,7 +58,7 @@ def test_a_failed_move_changes_nothing(monkeypatch):
             raise MemoryError("no room")
         return empty(shape, dtype)
 
-    monkeypatch.setattr(model.weight._backend, "empty", short_of_memory)
+    replace_op(model.weight._backend, "empty", short_of_memory)
     with pytest.raises(MemoryError, match="out of memory on cpu"):
         model.to(dtype="float64")
     assert model.weight.dtype == "float32"
