@@ -16,7 +16,7 @@ from tests.helpers import assert_close
 def test_both_products_on_any_shape(product, seed):
     """Both run on any processor, whichever this one would choose."""
     rng = np.random.default_rng(seed)
-    rows, depth, columns = rng.choice([1, 5, 8, 17, 33, 64, 97, 530], 3)
+    rows, depth, columns = rng.choice([1, 5, 8, 17, 33, 64, 97, 130, 530], 3)
 
     def matrix(height, width, may_transpose=False):
         if may_transpose and rng.random() < 0.5:

@@ -1,7 +1,7 @@
 """One thread's matrix product: by our own register tiles with AVX-512, and otherwise by BLAS.
 
 BLAS copies both operands into a layout of its own, which is a large share of a small product. The
-tiles read `a` where it lies, and add the bias and the residual on the way out.
+tiles mostly read `a` where it lies, and add the bias and the residual on the way out.
 """
 
 import numpy as np
@@ -16,6 +16,9 @@ HAS_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
 BLOCK_ELEMENTS = 128 * 1024
 # With fewer rows or columns than this, copying `b` into panels does not pay.
 SMALLEST_SIDE = 8
+# Columns this far apart fall on so few cache sets that `a` is better copied, as in a weight's
+# gradient. A strip of the copy holds whole tiles of either height.
+FAR_APART_BYTES, STRIP = 512, 24
 
 on_matrices = strided(f"void({', '.join(['f4[:, :]'] * 5)})")
 WIDE_ROWS, NARROW_ROWS = 6, 8
@@ -46,27 +49,48 @@ def _pack(panel: int, vectors: int, b: Floats) -> None:
             simd.transpose_square(target, pitch, source, b.strides[1], columns - first, depth - row)
 
 
+@inline
+def _gather_strips(strips: Floats, a: Floats) -> None:
+    """Copy a column-major `a` to [strip, depth, STRIP], from where tiles read it in order."""
+    rows, depth = a.shape
+    for column in range(depth):
+        for top in range(0, rows, STRIP):
+            target = _address(strips[top // STRIP], column, 0)
+            # The second vector ends in the next column's place, which is written afterwards.
+            for first in (0, LANES):
+                source, count = _address(a, top + first, column), rows - top - first
+                simd.copy_vector(target + 4 * first, source, count)
+
+
 @on_matrices
 def by_tiles(out: Floats, a: Floats, b: Floats, addend: Floats, bias: Floats) -> None:
     (rows, columns), depth = out.shape, len(b)
-    panel = simd.stack_panel()
-    block_rows = BLOCK_ELEMENTS // min(depth, PANEL_DEPTH) // 24 * 24
-    block_rows = -(-rows // (-(-rows // block_rows) * 24)) * 24
-    for start in range(0, depth, PANEL_DEPTH):
-        stop = min(start + PANEL_DEPTH, depth)
+    panel, panel_depth = simd.stack_panel(), -(-depth // -(-depth // PANEL_DEPTH))
+    block_rows = BLOCK_ELEMENTS // panel_depth // STRIP * STRIP
+    block_rows = -(-rows // (-(-rows // block_rows) * STRIP)) * STRIP
+    gathers = a.strides[1] >= FAR_APART_BYTES
+    strips = np.empty((block_rows // STRIP * gathers, panel_depth + 1, STRIP), np.float32)
+    for start in range(0, depth, panel_depth):
+        stop = min(start + panel_depth, depth)
         term = out if start else addend
         for top in range(0, rows, block_rows):
             bottom = min(top + block_rows, rows)
+            if gathers:
+                _gather_strips(strips, a[top:bottom, start:stop])
             for left in range(0, columns, 4 * LANES):
                 width = min(columns - left, 4 * LANES)
                 is_wide = width > 2 * LANES
                 _pack(panel, 4 if is_wide else 2, b[start:stop, left : left + width])
                 for row in range(top, bottom, WIDE_ROWS if is_wide else NARROW_ROWS):
+                    source = _address(a, row, start), a.strides[0], a.strides[1]
+                    if gathers:
+                        strip, lane = divmod(row - top, STRIP)
+                        source = _address(strips[strip], 0, lane), 4, 4 * STRIP
                     arguments = (
                         _address(out, row, left), out.strides[0],
                         _address(term, row, left), term.strides[0],
                         0 if start else _address(bias, 0, left), bottom - row, width,
-                        _address(a, row, start), a.strides[0], a.strides[1], panel, stop - start,
+                        *source, panel, stop - start,
                     )  # fmt: skip
                     if is_wide:
                         _wide_tile(*arguments)
