@@ -8,7 +8,7 @@ EXTRAS ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *(1
 INSTALL := $(BIN)/python -m pip install --quiet
 BASE := $(VENV)/installed-with-$(EXTRAS)
 
-.PHONY: train test lint parity kernels packaging benchmark
+.PHONY: train test lint parity metal kernels packaging benchmark
 
 train: $(BASE)
 	$(BIN)/minitorch-ut train $(ARGS)
@@ -25,6 +25,14 @@ lint: $(VENV)/dev
 parity: $(VENV)/dev
 	$(INSTALL) torch==2.13.0
 	$(BIN)/pytest -m parity
+
+# The suite on the Metal back end, over MLX's CPU device. On a Mac, `make test` uses the GPU.
+# MLX compiles each fused kernel with g++, which a precompiled header makes five times as quick.
+metal: MLX = $$(echo $(VENV)/lib/*/site-packages/mlx/include)
+metal: $(VENV)/dev
+	$(INSTALL) --editable ".[metal]"
+	$(if $(filter Linux,$(shell uname)),g++ -w -std=c++17 -O3 -fPIC -I $(MLX) -x c++-header $(MLX)/mlx/backend/cpu/compiled_preamble.h)
+	MINITORCH_UT_METAL_ON_CPU=1 $(BIN)/pytest -k "metal or doctor" $(ARGS)
 
 # CUDA 12's NVRTC, in a folder of its own so that it cannot clash with the cuda13 extra.
 kernels: $(VENV)/dev

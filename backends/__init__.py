@@ -8,11 +8,11 @@ from minitorch_ut.backends.composite import Backend
 from minitorch_ut.errors import DeviceError, NoSuchHardware
 
 # The order in which "auto" tries them.
-DEVICE_KINDS = ("cuda", "cpu")
+DEVICE_KINDS = ("cuda", "metal", "cpu")
 
 
 def get_backend(device: str) -> Backend:
-    """The back end of "cpu", "cuda", "cuda:N" or "auto"; a missing one is a `DeviceError`."""
+    """The back end of "cpu", "cuda[:N]", "metal" or "auto"; a missing one is a `DeviceError`."""
     if device == "auto":
         return _best()
     if device == "cpu":
@@ -20,8 +20,10 @@ def get_backend(device: str) -> Backend:
     if isinstance(device, str) and (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device)):
         return _cuda(int(match[1] or 0))
     if device == "metal":
-        raise DeviceError("device 'metal' is not available: this release has no Metal back end")
-    raise DeviceError(f"unknown device {device!r}; expected 'cpu', 'cuda', 'cuda:N' or 'auto'")
+        return _metal()
+    raise DeviceError(
+        f"unknown device {device!r}; expected 'cpu', 'cuda', 'cuda:N', 'metal' or 'auto'"
+    )
 
 
 @functools.cache
@@ -42,7 +44,7 @@ def present_backends() -> list[Backend]:
 
 @functools.cache
 def _best() -> Backend:
-    best = present_backends()[0]
+    best = next(backend for backend in present_backends() if not backend.is_stand_in)
     for found in survey().values():
         if isinstance(found, DeviceError) and not isinstance(found, NoSuchHardware):
             warnings.warn(f"using {best.device}, because {found}", stacklevel=4)
@@ -61,3 +63,10 @@ def _cuda(index: int) -> Backend:
     from minitorch_ut.backends.cuda.loader import open_device
 
     return open_device(index)
+
+
+@functools.cache
+def _metal() -> Backend:
+    from minitorch_ut.backends.metal.loader import open_device
+
+    return open_device()

@@ -155,7 +155,10 @@ class Backend(Primitives):
         peak = scores.max(-1, keepdims=True)
         weights = xp.exp(scores - xp.where(peak == -math.inf, xp.zeros_like(peak), peak))
         # A row that sees anything sums to at least 1, its peak's term.
-        return self.cast(weights / xp.maximum(weights.sum(-1, keepdims=True), 1), dtype)
+        return self.cast(weights / xp.maximum(self._row_sums(weights), 1), dtype)
+
+    def _row_sums(self, x: Array) -> Array:
+        return self.reduce("sum", x, (x.ndim - 1,), self.dtype_of(x))
 
     def _visible(self, shape: Shape, allow: Array | None, causal: bool) -> Array | None:
         """`allow` and the causal mask as one, which anchors at the last query and key."""
@@ -328,7 +331,7 @@ class Backend(Primitives):
         valid = self.gather(self.full((len(classes), 1), 1, FLOAT32), labels, "target")
         is_target, zeros = classes == labels[:, None], xp.zeros_like(wide)
         shifted = wide - wide.max(-1, keepdims=True)
-        log_p = (shifted - xp.log(xp.exp(shifted).sum(-1, keepdims=True))) * valid
+        log_p = (shifted - xp.log(self._row_sums(xp.exp(shifted)))) * valid
         if denominator is None:
             denominator = xp.maximum(counted.sum(), 1)
         share = 1 / self.cast(denominator, self.dtype_of(wide))

@@ -26,6 +26,9 @@ CONTESTANTS = {
     "jax": ("jax_peer", "jit"),
 }
 PEERS = ["torch-eager", "torch-compile", "jax"]
+# They run on PyTorch's MPS device. JAX has no Metal back end of its own.
+METAL_PEERS = PEERS[:2]
+DEFAULT_WORKLOADS = {"cpu": ["tiny"], "metal": ["tiny", "small"], "cuda": list(WORKLOADS)}
 WARM_UP_STEPS = 9
 # A turn is as many steps as ours takes in this time.
 SECONDS_PER_TURN = 0.15
@@ -101,14 +104,16 @@ def compare(workload: str, names: list[str], device: str, turns: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda", "metal"), default="auto")
     parser.add_argument(
-        "--workloads", nargs="+", choices=WORKLOADS, help="default: tiny on the CPU, all on a GPU"
+        "--workloads", nargs="+", choices=WORKLOADS, help="default: what suits the device"
     )
-    parser.add_argument("--against", nargs="*", choices=list(CONTESTANTS)[1:], default=PEERS)
+    parser.add_argument("--against", nargs="*", choices=list(CONTESTANTS)[1:])
     parser.add_argument("--turns", type=int, choices=range(2, 1000), metavar="N", default=15)
     options = parser.parse_args()
     backend = get_backend(options.device)
+    if options.against is None:
+        options.against = METAL_PEERS if backend.device == "metal" else PEERS
 
     libraries = sorted({name.partition("-")[0] for name in options.against if name in PEERS})
     try:
@@ -119,7 +124,7 @@ def main() -> None:
     print("| workload | | ms a step | times ours (quartiles) | start-up, s | peak MiB | loss 10 |")
     print("| --- | --- | --- | --- | --- | --- | --- |", flush=True)
     passed = True
-    for workload in options.workloads or (["tiny"] if backend.device == "cpu" else WORKLOADS):
+    for workload in options.workloads or DEFAULT_WORKLOADS[backend.device]:
         # The ragged vocabulary is a test of our padding; the peers get the size that suits them.
         against = [] if WORKLOADS[workload].vocab_size % 8 else options.against
         passed &= compare(workload, [OURS, *against], backend.device, options.turns)

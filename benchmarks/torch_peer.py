@@ -53,21 +53,23 @@ class GPT(nn.Module):
 
 def build(work: Workload, device: str, mode: str) -> Runner:
     torch.manual_seed(0)
-    on_gpu, compiled = device != "cpu", mode == "compile"
+    on_cuda, compiled = device == "cuda", mode == "compile"
+    peak_bytes = torch.cuda.max_memory_allocated if on_cuda else torch.mps.driver_allocated_memory
+    device = "mps" if device == "metal" else device
     model = GPT(work).to(device)
     optimizer = torch.optim.AdamW(
         model.parameters(),
         LR,
         weight_decay=WEIGHT_DECAY,
         fused=True,
-        capturable=on_gpu and compiled,
+        capturable=on_cuda and compiled,
     )
     loss_of = torch.compile(model) if compiled else model
     x, y = (torch.as_tensor(ids, device=device) for ids in work.data())
 
     def step() -> torch.Tensor:
         optimizer.zero_grad()
-        with torch.autocast("cuda", torch.bfloat16, enabled=on_gpu, cache_enabled=False):
+        with torch.autocast("cuda", torch.bfloat16, enabled=on_cuda, cache_enabled=False):
             loss = loss_of(x, y)
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), CLIP_NORM)
@@ -87,5 +89,5 @@ def build(work: Workload, device: str, mode: str) -> Runner:
             graph.replay()
             yield loss
 
-    run = graphed_steps().__next__ if on_gpu and compiled else step
-    return Runner(run, torch.cuda.max_memory_allocated)
+    run = graphed_steps().__next__ if on_cuda and compiled else step
+    return Runner(run, peak_bytes)

@@ -11,6 +11,19 @@ def device(request):
     return request.param
 
 
+def pytest_runtest_setup(item):
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    if given.get("device") == "metal" and "float64" in map(str, given.values()):
+        pytest.skip("Metal has no float64")
+
+
+@pytest.fixture
+def metal():
+    if "metal" not in DEVICES:
+        pytest.skip("needs a Mac, or MINITORCH_UT_METAL_ON_CPU=1")
+    return "metal"
+
+
 @pytest.fixture
 def cuda():
     if "cuda" not in DEVICES:

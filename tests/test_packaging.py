@@ -40,8 +40,8 @@ def test_train_runs_outside_the_checkout(source, tmp_path):
     assert json.loads((tmp_path / "run/metrics.jsonl").read_text())["step"] == 2
     (site,) = home.glob("lib/*/site-packages")
     assert not any((site / name).exists() for name in ("layers", "backends", "models", "tests"))
-    installed = {path.name for path in site.glob("minitorch_ut/backends/cuda/kernels/*")}
-    assert installed == {path.name for path in ROOT.glob("backends/cuda/kernels/*")}
+    installed = {path.name for path in site.glob("minitorch_ut/backends/*/kernels/*.[cm]*")}
+    assert installed == {path.name for path in ROOT.glob("backends/*/kernels/*.[cm]*")}
 
 
 @pytest.mark.parametrize("major", [12, 13])
@@ -62,3 +62,9 @@ def test_the_cuda_extras_resolve(major):
         "nvmath-python==",
     ):
         assert needed in pins
+
+
+def test_mlx_comes_with_the_package_on_apple_silicon():
+    command = "-m uv pip compile pyproject.toml --system-certs --python-platform macos"
+    environment = os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"}
+    assert "mlx-metal==" in run(sys.executable, *command.split(), cwd=ROOT, env=environment)

@@ -155,6 +155,8 @@ def test_twenty_steps(torch, device, rng, name, options):
 def test_dlpack_both_ways(torch, device, dtype):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
+    if device == "metal":
+        pytest.skip("Metal's arrays are immutable, so it copies")
     theirs = torch.zeros(2, 3, dtype=getattr(torch, dtype), device=device)
     ours = mt.from_dlpack(theirs.T)
     ours[2, 0] = 7

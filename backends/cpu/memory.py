@@ -63,7 +63,7 @@ class Lease:
 class Pool:
     def __init__(self) -> None:
         self.reserved_bytes = 0
-        self.limit_bytes = _memory_limit()
+        self.limit_bytes = memory_limit()
         self._peak_used_bytes = 0
         self._free: FreeLists = defaultdict(list)
 
@@ -138,7 +138,7 @@ def _lend(
     return Window(Lease(block, free[size]), block[1], shape, None, dtype).array(dtype)
 
 
-def _memory_limit() -> float:
+def memory_limit() -> float:
     """The machine's memory, or its container's if that is less."""
     if not hasattr(os, "sysconf"):
         return math.inf

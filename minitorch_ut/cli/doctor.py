@@ -4,14 +4,18 @@ import argparse
 import platform
 
 from minitorch_ut import __version__
-from minitorch_ut.backends import present_backends, survey
+from minitorch_ut.backends import get_backend, present_backends, survey
 from minitorch_ut.backends.composite import COARSE_OPS, Backend
-from minitorch_ut.cli.selfcheck import CHECKS, TOLERANCES, relative_error
+from minitorch_ut.cli.selfcheck import CHECKS, QUICK, REALISTIC, TOLERANCES, Size, relative_error
 from minitorch_ut.errors import DeviceError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    parser.add_argument(
+        "--thorough",
+        action="store_true",
+        help="check at the sizes of real models too (always done on a Mac's GPU)",
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -20,7 +24,7 @@ def run(options: argparse.Namespace) -> int:
     for kind, found in survey().items():
         print(f"  {kind}: {_describe(found)}")
     backends = present_backends()
-    print(f"  auto chooses {backends[0].device}")
+    print(f"  auto chooses {get_backend('auto').device}")
 
     print("\nFused ops (any other input runs as a composite of primitives)")
     fused = [backend.fused_ops() for backend in backends]
@@ -29,9 +33,12 @@ def run(options: argparse.Namespace) -> int:
 
     print("\nRelative error against float64 on the CPU (a first run compiles the kernels)")
     columns = [(backend.device, dtype) for backend in backends for dtype in TOLERANCES]
+    on_a_mac = any(x.device == "metal" and not x.is_stand_in for x in backends)
     failures: list[str] = []
-    rows = [[name, *(_check(name, *column, failures) for column in columns)] for name in CHECKS]
-    _print_table([["", *(" ".join(column) for column in columns)], *rows])
+    for size in [QUICK, REALISTIC] if options.thorough or on_a_mac else [QUICK]:
+        rows = [[name, *(_check(name, size, *x, failures) for x in columns)] for name in CHECKS]
+        _print_table([[" x ".join(map(str, size)), *(" ".join(x) for x in columns)], *rows])
+    failures += [reason for backend in backends for reason in backend.dropped_kernels()]
     print("", *failures, "Some checks FAILED." if failures else "All checks passed.", sep="\n")
     return 1 if failures else 0
 
@@ -48,9 +55,9 @@ def _describe(found: Backend | DeviceError) -> str:
     )
 
 
-def _check(name: str, device: str, dtype: str, failures: list[str]) -> str:
+def _check(name: str, size: Size, device: str, dtype: str, failures: list[str]) -> str:
     try:
-        error = relative_error(name, device, dtype)
+        error = relative_error(name, device, dtype, size)
     except Exception as exception:  # A broken install may raise anything; the rest must still run.
         failures.append(f"{name} on {device} in {dtype}: {exception}")
         return "FAILED"

@@ -1,8 +1,9 @@
 """The doctor's comparison of a device with the float64 reference, a family of ops at a time."""
 
 import functools
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +12,18 @@ import minitorch_ut as mt
 from minitorch_ut import layers, ops
 
 TOLERANCES = {"float32": 2e-5, "bfloat16": 3e-2}
-BATCH, LENGTH, WIDTH = 3, 40, 64
 
-# Takes a device and a dtype, and gives the tensors to compare.
-Check = Callable[[str, str], list[mt.Tensor]]
+
+class Size(NamedTuple):
+    batch: int
+    length: int
+    width: int
+
+
+# A library picks other kernels for long rows and large matrices.
+QUICK, REALISTIC = Size(3, 40, 64), Size(4, 256, 768)
+# Takes a size, a device and a dtype, and gives the tensors to compare.
+Check = Callable[[Size, str, str], list[mt.Tensor]]
 
 
 def _values(*shape: int) -> NDArray[Any]:
@@ -22,23 +31,54 @@ def _values(*shape: int) -> NDArray[Any]:
     return np.round(np.random.default_rng(shape).standard_normal(shape) * 16) / 16
 
 
-def _ids() -> NDArray[Any]:
-    return np.random.default_rng(0).integers(WIDTH, size=(BATCH, LENGTH))
+def _ids(size: Size) -> NDArray[Any]:
+    return np.random.default_rng(0).integers(size.width, size=size[:2])
 
 
-def _primitives(device: str, dtype: str) -> list[mt.Tensor]:
-    x = mt.tensor(_values(BATCH, LENGTH, WIDTH), dtype, device)
-    mixed = ops.where(x > 0, ops.tanh(x) * x[0], ops.exp(x) - 2)
-    return [mixed, x.sum(1), x.max(-1), x.argmax(-1), x @ x.swapaxes(1, 2)]
+def _elementwise(size: Size, device: str, dtype: str) -> list[mt.Tensor]:
+    x = mt.tensor(_values(*size), dtype, device)
+    y = abs(x[0]) + 1
+    unary = ops.sign, ops.exp, ops.sin, ops.cos, ops.tanh, ops.sigmoid, ops.erf, ops.isfinite
+    names = "add sub mul truediv floordiv mod lt le gt ge eq ne".split()
+    binary = ops.maximum, ops.minimum, *(getattr(operator, name) for name in names)
+    whole = (x * 16).astype("int64")
+    return [
+        *(op(x) for op in unary),
+        *(op(x, y) for op in binary),
+        *(op(whole, whole[0] | 1) for op in (operator.floordiv, operator.mod, operator.xor)),
+        *(ops.log(y), ops.sqrt(y), y**-x, ~ops.isnan(x) & (x > 0), ops.where(x > 0, x, y)),
+    ]
 
 
-def _layer(make: Callable[[], mt.Layer], takes_ids: bool = False) -> Check:
-    def check(device: str, dtype: str) -> list[mt.Tensor]:
-        layer = make().to(device, dtype)
+def _reductions(size: Size, device: str, dtype: str) -> list[mt.Tensor]:
+    x = mt.tensor(_values(*size), dtype, device)
+    reductions = ops.sum, ops.mean, ops.var, ops.max, ops.min, ops.argmax, ops.argmin
+    return [x @ x.swapaxes(1, 2), *(op(x, axis) for op in reductions for axis in (1, 2))]
+
+
+def _indexing(size: Size, device: str, dtype: str) -> list[mt.Tensor]:
+    x, ids = mt.tensor(_values(*size), dtype, device), _ids(size)[0]
+    taken, whole = ops.take(x, ids, -1), x.astype("int64")
+    x[1:, ::-2, 3:] = x[0, ::2, :-3]
+    whole[..., 1] = 2**40
+    return [x, whole, ops.scatter_add(x, ids, taken, -1), ops.concatenate([x.T, taken.T])]
+
+
+def _random(size: Size, device: str, dtype: str) -> list[mt.Tensor]:
+    """Devices draw different values, so this gives how far their moments are out of bounds."""
+    mt.seed(0)
+    uniform, normal = (draw(size, dtype, device) for draw in (ops.rand, ops.randn))
+    errors = ops.stack([uniform.mean() - 0.5, uniform.var() - 1 / 12, normal.var() - 1])
+    return [1 + ops.relu(abs(errors) - 0.08) * 100]
+
+
+def _layer(make: Callable[[int], mt.Layer], takes_ids: bool = False) -> Check:
+    def check(size: Size, device: str, dtype: str) -> list[mt.Tensor]:
+        layer = make(size.width).to(device, dtype)
         for parameter in layer.parameters():
-            parameter.assign(_values(*parameter.shape) / 8)
+            parameter.assign(_values(*parameter.shape) / (8 if size == QUICK else 32))
         mt.seed(0)
-        y = layer(_ids() if takes_ids else _values(BATCH, LENGTH, WIDTH))
+        y = layer(_ids(size) if takes_ids else _values(*size))
         dx = layer.backward(_values(*y.shape)[::-1])
         return [y, *([] if takes_ids else [dx]), *(x.grad for x in layer.parameters())]
 
@@ -46,9 +86,9 @@ def _layer(make: Callable[[], mt.Layer], takes_ids: bool = False) -> Check:
 
 
 def _training(make_optimizer: Callable[..., Any]) -> Check:
-    def check(device: str, dtype: str) -> list[mt.Tensor]:
+    def check(size: Size, device: str, dtype: str) -> list[mt.Tensor]:
         mt.seed(0)
-        model = layers.Linear(WIDTH, WIDTH).to(device, dtype)
+        model = layers.Linear(size.width, size.width).to(device, dtype)
         optimizer = make_optimizer(model.parameters(), clip_norm=0.5)
 
         @mt.capture(model, optimizer)
@@ -58,32 +98,39 @@ def _training(make_optimizer: Callable[..., Any]) -> Check:
             optimizer.step()
             return loss
 
-        return [step(_values(BATCH, LENGTH, WIDTH), _ids()) for _ in range(4)] + [model.weight]
+        return [step(_values(*size), _ids(size)) for _ in range(4)] + [model.weight]
 
     return check
 
 
 CHECKS: dict[str, Check] = {
-    "primitives": _primitives,
-    "Linear": _layer(lambda: layers.Linear(WIDTH, 96, activation="gelu")),
-    "LayerNorm": _layer(lambda: layers.LayerNorm(WIDTH)),
-    "ReLU, Softmax": _layer(lambda: layers.Sequential(layers.ReLU(), layers.Softmax())),
-    "Dropout": _layer(lambda: layers.Dropout(0.25)),
-    "Embedding": _layer(lambda: layers.Embedding(WIDTH, 24), takes_ids=True),
-    "attention": _layer(lambda: layers.MultiHeadAttention(WIDTH, 2, causal=True)),
+    "element-wise": _elementwise,
+    "reductions, matmul": _reductions,
+    "views, gather, scatter": _indexing,
+    "random": _random,
+    "Linear": _layer(lambda width: layers.Linear(width, 3 * width // 2, activation="gelu")),
+    "LayerNorm": _layer(layers.LayerNorm),
+    "activations": _layer(
+        lambda _: layers.Sequential(layers.ReLU(), layers.GELU(False), layers.Softmax())
+    ),
+    "Dropout": _layer(lambda _: layers.Dropout(0.25)),
+    "Embedding": _layer(lambda width: layers.Embedding(width, 24), takes_ids=True),
+    "attention": _layer(lambda width: layers.MultiHeadAttention(width, width // 32, causal=True)),
     "captured SGD": _training(functools.partial(mt.SGD, lr=0.5, momentum=0.9)),
     "captured AdamW": _training(functools.partial(mt.AdamW, lr=0.01, eps=1e-3)),
 }
 
 
-@functools.cache
-def _reference(name: str) -> list[NDArray[Any]]:
-    return [x.numpy() for x in CHECKS[name]("cpu", "float64")]
+def _run(name: str, size: Size, device: str, dtype: str) -> list[NDArray[np.float64]]:
+    return [np.asarray(x, np.float64) for x in CHECKS[name](size, device, dtype)]
 
 
-def relative_error(name: str, device: str, dtype: str) -> float:
+@functools.lru_cache(maxsize=1)
+def _reference(name: str, size: Size) -> list[NDArray[np.float64]]:
+    return _run(name, size, "cpu", "float64")
+
+
+def relative_error(name: str, device: str, dtype: str, size: Size = QUICK) -> float:
     """The largest of the check's errors, each as a share of its reference's norm."""
-    pairs = zip(CHECKS[name](device, dtype), _reference(name), strict=True)
-    return float(
-        np.max([np.linalg.norm(x.numpy() - ref) / np.linalg.norm(ref) for x, ref in pairs])
-    )
+    pairs = zip(_run(name, size, device, dtype), _reference(name, size), strict=True)
+    return float(np.max([np.linalg.norm(x - ref) / np.linalg.norm(ref) for x, ref in pairs]))

@@ -40,13 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", type=Path, metavar="DIR", help="for the results (default: a new folder in runs/)"
     )
     parser.add_argument(
-        "--device", default="auto", metavar="D", help="cpu, cuda, cuda:N or auto (default: auto)"
+        "--device", default="auto", metavar="D", help="cpu, cuda[:N], metal or auto (default: auto)"
     )
     parser.add_argument(
         "--dtype",
         choices=("auto", "float32", "bfloat16", "float64"),
         default="auto",
-        help="(default: bfloat16 on a GPU that has it, else float32)",
+        help="(default: bfloat16 on an NVIDIA GPU that has it, else float32)",
     )
     add_settings(parser)
 

@@ -51,6 +51,9 @@ def run(
                 storage.written_at = tick()
                 if value is not None:
                     storage.array = backend.write(storage.array, reference(updated).layout, value)
+        if backend.is_lazy:
+            new = [x for x in values[:count] if x is not None]
+            backend.submit(new + [target._storage.array for target in targets])
 
     weak = bool(inputs) and all(tensor._storage.weak for tensor in inputs)
     results = [None if x is None else Tensor._of(Storage(backend, x, weak)) for x in values[:count]]

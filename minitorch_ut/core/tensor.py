@@ -16,7 +16,7 @@ from minitorch_ut.core.storage import Storage
 from minitorch_ut.core.views import ShapeLike
 from minitorch_ut.errors import DTypeError, ShapeError
 
-DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
+DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2, "metal": 8}
 Operator = Callable[["Tensor", Any], "Tensor"]
 
 

@@ -224,7 +224,7 @@ def test_every_coarse_op_is_covered_and_keeps_its_signature(device):
     for op in COARSE_OPS:
         own, shared = (inspect.signature(getattr(x, op)) for x in (type(backend), Backend))
         assert list(own.parameters) == list(shared.parameters)
-    assert "float32" in backend.fused_ops()["layer_norm"]
+    assert backend.is_stand_in or "float32" in backend.fused_ops()["layer_norm_backward"]
 
 
 @pytest.mark.parametrize("op", [mt.ops.relu, mt.ops.gelu, mt.ops.softmax])

@@ -7,6 +7,7 @@ import pytest
 import minitorch_ut as mt
 from minitorch_ut import ops
 from minitorch_ut.backends import get_backend
+from minitorch_ut.backends.metal import loader
 from tests.helpers import assert_equal, normal
 
 
@@ -118,6 +119,8 @@ def test_reading_as_numbers_and_text(device):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64"])
 def test_dlpack_shares_memory_both_ways(device, dtype):
+    if device == "metal":
+        pytest.skip("Metal's arrays are immutable, so it copies")
     x = ops.zeros((2, 3), dtype, device)
     shared = mt.from_dlpack(x.T)
     shared[2, 0] = 7
@@ -142,6 +145,8 @@ def test_a_read_only_array_is_never_written():
 
 
 def test_freed_buffers_are_reused(device):
+    if device == "metal":
+        pytest.skip("MLX's pool varies with timing; its own tests measure the memory in use")
     x = ops.ones((256, 256), device=device)
     (x * 2 + x).sum().item()
     reserved = get_backend(device).reserved_bytes()
@@ -193,3 +198,10 @@ def test_mistakes_name_their_cause(device, mistake, kind, message):
     with pytest.raises(kind, match=message) as caught:
         mistake(ops.ones((2, 3), device=device))
     assert isinstance(caught.value, mt.Error)
+
+
+def test_metal_off_a_mac_is_a_clear_error(monkeypatch):
+    monkeypatch.delenv(loader.ON_CPU, raising=False)
+    monkeypatch.setattr(loader.platform, "machine", lambda: "x86_64")
+    with pytest.raises(mt.Error, match="'metal' is not available: it needs a Mac with Apple"):
+        loader.open_device()

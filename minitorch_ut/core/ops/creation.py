@@ -147,7 +147,10 @@ def as_indices(op: str, what: str, ids: Any, like: Tensor) -> Tensor:
 
 
 def from_dlpack(source: Any) -> Tensor:
-    """A tensor that shares the memory of another library's array. A read-only one is copied."""
+    """A tensor that shares the memory of another library's array.
+
+    A read-only array is copied, and so is one on Metal.
+    """
     tracing.forbid("sharing memory with another library")
     if not hasattr(source, "__dlpack_device__"):
         raise DTypeError(f"from_dlpack: a {type(source).__name__} does not support DLPack")

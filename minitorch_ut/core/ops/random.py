@@ -11,7 +11,6 @@ import numpy as np
 from minitorch_ut.backends import get_backend
 from minitorch_ut.backends.composite import Backend
 from minitorch_ut.backends.dtypes import (
-    FLOAT64,
     FLOATS,
     INTEGERS,
     DType,
@@ -104,8 +103,10 @@ def randint(
         raise ArgumentError(f"randint: high - low must be from 1 to 2**32, got {high} - {low}")
     for extreme in (low, high - 1):
         check_fits(extreme, dtype)
-    offsets = rand(shape, FLOAT64, device) * (high - low)
-    return (offsets.astype("int64") + low).astype(dtype)
+    # 63 random bits from three float32 draws, since Metal has no float64.
+    parts = (rand((3, *as_shape(shape)), device=device) * 2**21).astype("int64")
+    bits = (parts[0] * 2**21 + parts[1]) * 2**21 + parts[2]
+    return (bits % (high - low) + low).astype(dtype)
 
 
 class DropoutSaved(NamedTuple):

@@ -1,0 +1,1 @@
+"""Apple GPUs, through MLX's arrays and kernels of our own."""

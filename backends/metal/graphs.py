@@ -1,0 +1,72 @@
+"""A program as one `mx.compile`d function, from all that it reads to all that it changes."""
+
+import collections
+import io
+import re
+from typing import TYPE_CHECKING
+
+import mlx.core as mx
+
+from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.program import Program
+from minitorch_ut.errors import DeviceError
+
+if TYPE_CHECKING:
+    from minitorch_ut.backends.metal.primitives import MlxBackend
+
+# What one Metal kernel can bind. Beside its arrays, a fused one may need its inputs' strides,
+# its shape and its number of axes.
+MAX_BUFFERS, EXTRA_BUFFERS = 31, 3
+
+
+class Graph:
+    def __init__(self, backend: "MlxBackend", program: Program) -> None:
+        self.backend, self.program = backend, program
+        written = {slot for each in program.instructions for slot in each.slots_written()}
+        self.written = [slot for slot in program.state if slot in written]
+        self.compiled = mx.compile(self.step)
+        self.checked = False
+
+    def step(self, arguments: list[Array], state: list[Array], fault: Array) -> list[Array]:
+        """The outputs, the state that was written, and the fault."""
+        backend, arrays = self.backend, self.program.bind(arguments, state)
+        outer_fault, backend.fault = backend.fault, fault
+        try:
+            for instruction in self.program.instructions:
+                instruction.run(backend, arrays)
+            return [*(arrays[slot] for slot in self.program.outputs + self.written), backend.fault]
+        finally:
+            backend.fault = outer_fault
+
+    def __call__(
+        self, arguments: list[Array], state: list[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        *results, fault = self.compiled(arguments, state, self.backend.fault)
+        if not self.checked:
+            _check_buffers([*results, fault])
+            self.checked = True
+        self.backend.fault = fault
+        self.backend.submit(results)
+        count = len(self.program.outputs)
+        new = dict(zip(self.program.state, state, strict=True))
+        new.update(zip(self.written, results[count:], strict=True))
+        return results[:count], list(new.values())
+
+
+def fused_buffer_counts(outputs: list[Array]) -> list[int]:
+    """The most buffers that each kernel fused by MLX may bind, for outputs not yet evaluated."""
+    drawing = io.StringIO()
+    mx.export_to_dot(drawing, *outputs)
+    edges = re.findall(r"^(\S+) -> (\S+)$", drawing.getvalue(), re.MULTILINE)
+    arrays = collections.Counter(end for edge in edges for end in edge)
+    kernels = re.findall(r'(\d+) \[label ="Compiled', drawing.getvalue())
+    return [arrays[kernel] + EXTRA_BUFFERS for kernel in kernels]
+
+
+def _check_buffers(outputs: list[Array]) -> None:
+    """Refuses before anything runs, and on MLX's CPU device too, which has no such limit."""
+    if (most := max(fused_buffer_counts(outputs), default=0)) > MAX_BUFFERS:
+        raise DeviceError(
+            f"MLX fused this function's element-wise ops into a kernel of {most} buffers, and "
+            f"Metal allows {MAX_BUFFERS}; capture it in smaller parts, or not at all"
+        )
