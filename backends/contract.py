@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from numpy.typing import NDArray
 
-from minitorch_ut.backends.dtypes import ALL_DTYPES, DType
+from minitorch_ut.backends.dtypes import DType
 from minitorch_ut.backends.layout import Layout, Shape
 
 if TYPE_CHECKING:
@@ -36,7 +36,6 @@ class Primitives(ABC):
     training_dtype: DType
     # All the memory that the device has.
     memory_bytes: float
-    dtypes = ALL_DTYPES
     # Whether ops only describe work, which waits for `submit`.
     is_lazy = False
     # Whether it imitates its device for tests, so that "auto" must pass it over.

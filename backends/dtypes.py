@@ -19,7 +19,6 @@ FLOAT64: DType = np.dtype(np.float64)
 
 FLOATS = frozenset({BFLOAT16, FLOAT32, FLOAT64})
 INTEGERS = frozenset({UINT8, INT32, INT64})
-ALL_DTYPES = FLOATS | INTEGERS | {BOOL}
 
 _RANKS = {
     dtype: rank

@@ -19,8 +19,8 @@ ON_METAL = set(
     Abs Add AddMM Arange ArgReduce AsStrided AsType BitwiseBinary Broadcast Concatenate
     Copy CustomKernel Divide Equal Exp ExpandDims Expm1 Flatten Full Gather Greater GreaterEqual
     Less LessEqual Log LogicalAnd LogicalNot LogicalOr Matmul Maximum Minimum Multiply Negative
-    NotEqual Pad Reduce Reshape Scatter Select Slice SliceUpdate Sqrt Squeeze Subtract Tanh Transpose
-    Unflatten View
+    NotEqual Pad Reduce Reshape Scatter Select Slice SliceUpdate Sqrt Squeeze Subtract Tanh
+    Transpose Unflatten View
     """.split()
 )
 
