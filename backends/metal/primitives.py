@@ -1,5 +1,6 @@
 """The primitives on MLX's arrays. They only describe work; `submit` starts it."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -45,7 +46,8 @@ MAX_ELEMENTS = 2**31 - 1
 # How many ids a deterministic scatter turns into a one-hot matrix at a time.
 ONE_HOT_IDS = 1024
 # MLX may add a row up one term at a time, which loses the small ones of a long softmax.
-LONGEST_RUNNING_SUM = 1024
+# The same goes for a matmul along a vocabulary.
+LONGEST_RUNNING_SUM, LONGEST_RUNNING_PRODUCT = 1024, 8192
 
 # The element-wise ops that MLX lacks, names differently, or does not pass NaN through.
 FUNCTIONS: dict[str, Callable[..., Array]] = {
@@ -79,7 +81,6 @@ class MlxBackend(Backend):
     is_lazy = True
     # Apple's GPUs multiply bfloat16 no faster, and the composites widen it anyway.
     training_dtype = FLOAT32
-    dtypes = frozenset(MLX_TYPES)
 
     def __init__(self, on_cpu: bool) -> None:
         self.is_stand_in = on_cpu
@@ -211,16 +212,18 @@ class MlxBackend(Backend):
         x = self.cast(x, arithmetic_dtype(dtype if op == "sum" else self.dtype_of(x)))
         if op == "sum" and axes == (x.ndim - 1,) and x.shape[-1] > LONGEST_RUNNING_SUM:
             x = mx.pad(x, [(0, 0)] * axes[0] + [(0, -x.shape[-1] % LONGEST_RUNNING_SUM)])
-            x = mx.unflatten(x, -1, (x.shape[-1] // LONGEST_RUNNING_SUM, LONGEST_RUNNING_SUM)).sum(
-                -1
-            )
+            runs = x.shape[-1] // LONGEST_RUNNING_SUM, LONGEST_RUNNING_SUM
+            x = mx.unflatten(x, -1, runs).sum(-1)
         result = getattr(mx, op)(x, axes[0] if op.startswith("arg") else axes, keepdims=True)
         return result.astype(mlx_type(dtype))
 
     def matmul(self, a: Array, b: Array, dtype: DType) -> Array:
-        if self.dtype_of(a) != dtype:
+        starts = range(0, max(a.shape[-1], 1), LONGEST_RUNNING_PRODUCT)
+        if self.dtype_of(a) != dtype or len(starts) > 1:
             a, b = self.widen(a), self.widen(b)
-        return mx.matmul(a, b).astype(mlx_type(dtype))
+        parts = [slice(start, start + LONGEST_RUNNING_PRODUCT) for start in starts]
+        products = (mx.matmul(a[..., part], b[..., part, :]) for part in parts)
+        return functools.reduce(mx.add, products).astype(mlx_type(dtype))
 
     def gather(self, table: Array, ids: Array, what: str) -> Array:
         valid = self.check_range(ids, len(table), what)
