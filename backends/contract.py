@@ -1,4 +1,4 @@
-"""The primitives that a back end must supply. `composite.py` writes every other op in them.
+"""The primitives that a back end must supply. `composite/` writes every other op in them.
 
 Rules for all ops, primitive or coarse:
 

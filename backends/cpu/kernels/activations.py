@@ -6,7 +6,7 @@ import numpy as np
 from numba import prange
 from numpy import float32 as f32
 
-from minitorch_ut.backends.composite import GELU_CUBIC, GELU_SCALE
+from minitorch_ut.backends.composite.activations import GELU_CUBIC, GELU_SCALE
 from minitorch_ut.backends.cpu.kernels.jit import Floats, inline, parallel, serial, share
 from minitorch_ut.backends.cpu.kernels.scalar import HALF, ONE, ZERO, exp
 from minitorch_ut.backends.cpu.kernels.sums import add_row, add_rows

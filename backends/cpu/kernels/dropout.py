@@ -1,4 +1,4 @@
-"""Dropout, with the hash that `composite.py` defines."""
+"""Dropout, with the hash that `composite/random.py` defines."""
 
 from numba import prange
 from numpy import float32 as f32

@@ -1,4 +1,4 @@
-// Random numbers as a hash of a key and an index. composite.py defines the keys and the masks.
+// Random numbers as a hash of a key and an index. composite/random.py defines keys and masks.
 #include "common.cuh"
 
 __device__ inline u32 mix(u32 bits) {

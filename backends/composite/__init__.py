@@ -1,0 +1,24 @@
+"""Every coarse op, written once for all back ends.
+
+These are the definitions. A back end overrides the hot ones with fused kernels, and each kernel
+is tested against the method here that it replaces.
+"""
+
+from minitorch_ut.backends.composite.attention import AttentionOps
+from minitorch_ut.backends.composite.base import COARSE_OPS, Arrays, Method
+from minitorch_ut.backends.composite.dense import DenseOps
+from minitorch_ut.backends.composite.losses import LossOps
+from minitorch_ut.backends.composite.normalization import NormalizationOps
+from minitorch_ut.backends.composite.optimizers import OptimizerOps
+
+__all__ = ["COARSE_OPS", "Arrays", "Backend", "Method"]
+
+
+class Backend(AttentionOps, DenseOps, LossOps, NormalizationOps, OptimizerOps):
+    def fused_ops(self) -> dict[str, str]:
+        """For each coarse op with a kernel of its own, the inputs that the kernel takes."""
+        return {
+            op: getattr(type(self), op).__doc__ or "yes"
+            for op in COARSE_OPS
+            if getattr(type(self), op) is not getattr(Backend, op)
+        }

@@ -1,0 +1,42 @@
+"""Element-wise activations."""
+
+import math
+
+from minitorch_ut.backends.composite.base import Arrays, Copies, coarse
+from minitorch_ut.backends.contract import Array
+
+GELU_SCALE = math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715
+
+
+class ActivationOps(Copies):
+    @coarse
+    def activation(self, x: Array, kind: str) -> Array:
+        """`kind` is "relu", "gelu" (the tanh form) or "gelu_exact"."""
+        wide = self.widen(x)
+        y = self.xp.maximum(wide, 0) if kind == "relu" else wide * self._gelu_gate(wide, kind)
+        return self.cast(y, self.dtype_of(x))
+
+    @coarse
+    def activation_backward(
+        self, grad: Array, x: Array, kind: str, bias_grad: Array | None
+    ) -> Arrays:
+        """The gradient of the 2-D input `x`, which is also summed into `bias_grad`."""
+        xp, g, wide = self.xp, self.widen(grad), self.widen(x)
+        if kind == "relu":
+            dx = xp.where(wide <= 0, xp.zeros_like(g), g)
+        else:
+            gate = self._gelu_gate(wide, kind)
+            if kind == "gelu":
+                slope = 2 * GELU_SCALE * gate * (1 - gate) * (1 + 3 * GELU_CUBIC * wide * wide)
+            else:
+                slope = xp.exp(-0.5 * wide * wide) / math.sqrt(2 * math.pi)
+            dx = g * (gate + wide * slope)
+        summed = None if bias_grad is None else bias_grad + dx.sum(0)
+        return self.cast(dx, self.dtype_of(x)), summed
+
+    def _gelu_gate(self, x: Array, kind: str) -> Array:
+        if kind == "gelu":
+            return 0.5 + 0.5 * self.xp.tanh(GELU_SCALE * (x + GELU_CUBIC * x * x * x))
+        dtype = self.dtype_of(x)
+        return 0.5 + 0.5 * self.elementwise("erf", [x * math.sqrt(0.5)], dtype, dtype)

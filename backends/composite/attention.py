@@ -1,0 +1,106 @@
+"""Softmax and attention.
+
+Inputs are [batch, heads, length, head width]; results are packed as [batch, length, heads, head
+width], which is how the next Linear reads them. Keys and values may have fewer heads than queries.
+"""
+
+import math
+from typing import Any
+
+from minitorch_ut.backends.composite.base import Arrays, coarse
+from minitorch_ut.backends.composite.random import RandomOps
+from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.dtypes import DType, arithmetic_dtype
+from minitorch_ut.backends.layout import Shape
+from minitorch_ut.backends.options import (
+    AttentionOptions,
+)
+
+
+class AttentionOps(RandomOps):
+    @coarse
+    def softmax(
+        self, x: Array, dtype: DType, scale: float, allow: Array | None, causal: bool
+    ) -> Array:
+        """Softmax of `scale * x` over the last axis. A row with nothing allowed gives zeros."""
+        xp, scores = self.xp, self.widen(x) * scale
+        allow = self._visible(x.shape, allow, causal)
+        if allow is not None:
+            scores = xp.where(allow, scores, xp.full_like(scores, -math.inf))
+        peak = scores.max(-1, keepdims=True)
+        weights = xp.exp(scores - xp.where(peak == -math.inf, xp.zeros_like(peak), peak))
+        # A row that sees anything sums to at least 1, its peak's term.
+        return self.cast(weights / xp.maximum(self._row_sums(weights), 1), dtype)
+
+    def _visible(self, shape: Shape, allow: Array | None, causal: bool) -> Array | None:
+        """`allow` and the causal mask as one, which anchors at the last query and key."""
+        if not causal:
+            return allow
+        queries, keys = shape[-2:]
+        past = self.xp.arange(keys) <= self.xp.arange(queries)[:, None] + (keys - queries)
+        return past if allow is None else allow & past
+
+    @coarse
+    def softmax_backward(self, grad: Array, y: Array, scale: float) -> Array:
+        g, weights = self.widen(grad), self.widen(y)
+        dx = (g - (g * weights).sum(-1, keepdims=True)) * weights * scale
+        return self.cast(dx, self.dtype_of(y))
+
+    @coarse
+    def attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        allow: Array | None,
+        key: Array | None,
+        options: AttentionOptions,
+    ) -> Arrays:
+        """The output, and a memo that only this back end's `attention_backward` reads."""
+        dtype = self.dtype_of(q)
+        scores = self.matmul(q, k.swapaxes(2, 3), arithmetic_dtype(dtype))
+        weights = self.softmax(scores, dtype, options.scale, allow, options.causal)
+        kept = weights if key is None else self.dropout(weights, key, options.dropout, None)
+        return self.cast(self.matmul(kept, v, dtype).swapaxes(1, 2), dtype), weights
+
+    @coarse
+    def attention_backward(
+        self,
+        grad: Array,
+        q: Array,
+        k: Array,
+        v: Array,
+        out: Array,
+        memo: Array | None,
+        allow: Array | None,
+        key: Array | None,
+        options: AttentionOptions,
+        joined: bool,
+    ) -> Arrays:
+        """The gradients of q, k and v; `joined`, as one array with three times the heads."""
+        dtype, weights = self.dtype_of(q), memo
+        kept: Array = weights
+        weights_grad = self.matmul(grad, v.swapaxes(2, 3), arithmetic_dtype(dtype))
+        if key is not None:
+            kept = self.dropout(weights, key, options.dropout, None)
+            weights_grad = self.dropout(weights_grad, key, options.dropout, None)
+        scores_grad = self.softmax_backward(weights_grad, weights, options.scale)
+        products = (scores_grad, k), (scores_grad.swapaxes(2, 3), q), (kept.swapaxes(2, 3), grad)
+        grads = [self.matmul(a, b, dtype).swapaxes(1, 2) for a, b in products]
+        if joined:
+            return (self.concatenate(grads, 2, dtype),)
+        return tuple(self.cast(part, dtype) for part in grads)
+
+    def _empty_attention_grads(
+        self, q: Array, k: Array, v: Array, joined: bool
+    ) -> tuple[Arrays, list[Array]]:
+        """For a fused backward: its results, and dq, dk and dv as views shaped like the inputs."""
+        batch, heads, length, width = q.shape
+        dtype = self.dtype_of(q)
+        if joined:
+            results: Any = (self.empty((batch, length, 3 * heads, width), dtype),)
+            parts = [results[0][:, :, i * heads : (i + 1) * heads] for i in range(3)]
+        else:
+            parts = [self.empty((batch, x.shape[2], heads, x.shape[3]), dtype) for x in (q, k, v)]
+            results = tuple(parts)
+        return results, [part.swapaxes(1, 2) for part in parts]

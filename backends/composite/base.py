@@ -1,0 +1,53 @@
+"""Copies and casts, which every family builds on."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from minitorch_ut.backends.contract import Array, Primitives, Scalar
+from minitorch_ut.backends.dtypes import DType, arithmetic_dtype
+from minitorch_ut.backends.layout import Shape
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+Arrays = tuple[Array | None, ...]
+
+COARSE_OPS: list[str] = []
+
+
+def coarse(method: Method) -> Method:
+    COARSE_OPS.append(method.__name__)
+    return method
+
+
+class Copies(Primitives):
+    def identity(self, values: Array | Scalar) -> Array | Scalar:
+        """As an update, this is an assignment."""
+        return values
+
+    def copy(self, x: Array, dtype: DType) -> Array:
+        return self.elementwise("copy", [x], self.dtype_of(x), dtype)
+
+    def cast(self, x: Array, dtype: DType) -> Array:
+        """`x` packed and in `dtype`; itself, if it is so already."""
+        if self.dtype_of(x) == dtype and self.layout_of(x).is_packed:
+            return x
+        return self.copy(x, dtype)
+
+    def widen(self, x: Array) -> Array:
+        return self.cast(x, arithmetic_dtype(self.dtype_of(x)))
+
+    def full(self, shape: Shape, value: Scalar, dtype: DType) -> Array:
+        return self.write(self.empty(shape, dtype), None, value)
+
+    def concatenate(self, parts: Sequence[Array], axis: int, dtype: DType) -> Array:
+        shape = list(parts[0].shape)
+        shape[axis] = sum(part.shape[axis] for part in parts)
+        joined = self.empty(tuple(shape), dtype)
+        layout, start = self.layout_of(joined), 0
+        for part in parts:
+            place = layout._replace(shape=part.shape, offset=start * layout.strides[axis])
+            joined = self.write(joined, place, part)
+            start += part.shape[axis]
+        return joined
+
+    def _row_sums(self, x: Array) -> Array:
+        return self.reduce("sum", x, (x.ndim - 1,), self.dtype_of(x))

@@ -1,0 +1,33 @@
+"""Cross-entropy."""
+
+from minitorch_ut.backends.composite.base import Arrays, Copies, coarse
+from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.dtypes import FLOAT32
+
+
+class LossOps(Copies):
+    @coarse
+    def cross_entropy(
+        self,
+        logits: Array,
+        targets: Array,
+        ignore_index: int,
+        denominator: Array | None,
+        overwrite: bool,
+    ) -> Arrays:
+        """The loss over [rows, classes], and its gradient: with `overwrite`, as an update."""
+        xp, wide = self.xp, self.widen(logits)
+        counted = (targets != ignore_index)[:, None]
+        classes = xp.arange(logits.shape[1], dtype=xp.int32)
+        labels = xp.where(counted[:, 0], targets, xp.zeros_like(targets))
+        # Gathering the labels checks their range, and `valid` is NaN for a bad one.
+        valid = self.gather(self.full((len(classes), 1), 1, FLOAT32), labels, "target")
+        is_target, zeros = classes == labels[:, None], xp.zeros_like(wide)
+        shifted = wide - wide.max(-1, keepdims=True)
+        log_p = (shifted - xp.log(self._row_sums(xp.exp(shifted)))) * valid
+        if denominator is None:
+            denominator = xp.maximum(counted.sum(), 1)
+        share = 1 / self.cast(denominator, self.dtype_of(wide))
+        loss = xp.where(counted & is_target, -log_p, zeros).sum() * share
+        grad = xp.where(counted, (xp.exp(log_p) - is_target) * share, zeros)
+        return self.cast(loss, self.dtype_of(wide)), self.cast(grad, self.dtype_of(logits))

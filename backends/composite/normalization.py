@@ -1,0 +1,44 @@
+"""LayerNorm, and RMSNorm, which is LayerNorm with a mean of zero."""
+
+from minitorch_ut.backends.composite.base import Arrays, Copies, coarse
+from minitorch_ut.backends.contract import Array
+
+
+class NormalizationOps(Copies):
+    @coarse
+    def layer_norm(self, x: Array, weight: Array, bias: Array | None, eps: float) -> Arrays:
+        """Normalised rows, and each row's mean and inverse deviation as [rows, 2]."""
+        wide = self.widen(x)
+        mean = wide.mean(-1, keepdims=True)
+        centred = wide - mean
+        inverse = 1 / self.xp.sqrt((centred * centred).mean(-1, keepdims=True) + eps)
+        y = centred * inverse * self.widen(weight)
+        if bias is not None:
+            y = y + self.widen(bias)
+        stats = self.concatenate([mean, inverse], 1, self.dtype_of(wide))
+        return self.cast(y, self.dtype_of(x)), stats
+
+    @coarse
+    def layer_norm_backward(
+        self,
+        grad: Array,
+        x: Array,
+        weight: Array,
+        stats: Array,
+        residual_grad: Array | None,
+        weight_grad: Array | None,
+        bias_grad: Array | None,
+    ) -> Arrays:
+        """The input's gradient plus `residual_grad`; updates the other two gradients."""
+        g, inverse = self.widen(grad), stats[:, 1:]
+        normal = (self.widen(x) - stats[:, :1]) * inverse
+        scaled = g * self.widen(weight)
+        along_normal = normal * (scaled * normal).mean(-1, keepdims=True)
+        dx = (scaled - scaled.mean(-1, keepdims=True) - along_normal) * inverse
+        if residual_grad is not None:
+            dx = dx + self.widen(residual_grad)
+        return (
+            self.cast(dx, self.dtype_of(x)),
+            None if weight_grad is None else weight_grad + (g * normal).sum(0),
+            None if bias_grad is None else bias_grad + g.sum(0),
+        )

@@ -1,0 +1,89 @@
+"""The optimizers. `weights` are master values, and `rounded` their bfloat16 copies or `None`s."""
+
+import math
+
+from minitorch_ut.backends.composite.base import Arrays, Copies, coarse
+from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.layout import Shape
+from minitorch_ut.backends.options import (
+    AdamWOptions,
+    SgdOptions,
+)
+
+
+class OptimizerOps(Copies):
+    @coarse
+    def begin_step(self, grads: list[Array], counts: Array, active: Array) -> Arrays:
+        """The gradients' norm; updates `counts`, the steps of each parameter and then the skips.
+
+        `active` is 1 for each parameter that is trained, and 0 for the others and the skips.
+        """
+        xp = self.xp
+        norm = xp.sqrt(sum((grad * grad).sum() for grad in grads))
+        skip = (xp.arange(len(counts)) == len(counts) - 1).astype(counts.dtype)
+        counts = counts + xp.where(xp.isfinite(norm), active, skip)
+        return self.cast(norm, self.dtype_of(norm)), counts
+
+    @coarse
+    def sgd(
+        self,
+        weights: list[Array],
+        rounded: list[Array | None],
+        grads: list[Array],
+        velocities: list[Array | None],
+        lr: Array,
+        norm: Array,
+        options: SgdOptions,
+    ) -> Arrays:
+        """Updates the four lists, in that order."""
+        updated = []
+        for weight, grad, velocity in zip(weights, grads, velocities, strict=True):
+            change = self._clipped(grad, norm, options.clip_norm) + options.weight_decay * weight
+            if velocity is not None:
+                change = options.momentum * velocity + change
+                velocity = self._unless_skipped(norm, change, velocity)
+            rate = self.cast(lr, self.dtype_of(weight)) * options.lr_scale
+            weight = self._unless_skipped(norm, weight - rate * change, weight)
+            updated.append((weight, weight, 0, velocity))
+        return tuple(value for column in zip(*updated, strict=True) for value in column)
+
+    @coarse
+    def adamw(
+        self,
+        weights: list[Array],
+        rounded: list[Array | None],
+        grads: list[Array],
+        means: list[Array],
+        squares: list[Array],
+        counts: Array,
+        positions: Shape,
+        lr: Array,
+        norm: Array,
+        options: AdamWOptions,
+    ) -> Arrays:
+        """Updates the five lists, in that order. Weight `i` is at step `counts[positions[i]]`."""
+        xp, beta1, beta2 = self.xp, options.beta1, options.beta2
+        updated = []
+        for weight, grad, mean, square, position in zip(
+            weights, grads, means, squares, positions, strict=True
+        ):
+            dtype = self.dtype_of(weight)
+            step, rate = self.cast(counts[position], dtype), self.cast(lr, dtype) * options.lr_scale
+            grad = self._clipped(grad, norm, options.clip_norm)
+            mean = self._unless_skipped(norm, beta1 * mean + (1 - beta1) * grad, mean)
+            square = self._unless_skipped(norm, beta2 * square + (1 - beta2) * grad * grad, square)
+            deviation = xp.sqrt(square / self._unbias(beta2, step)) + options.eps
+            change = mean / self._unbias(beta1, step) / deviation + options.weight_decay * weight
+            weight = self._unless_skipped(norm, weight - rate * change, weight)
+            updated.append((weight, weight, 0, mean, square))
+        return tuple(value for column in zip(*updated, strict=True) for value in column)
+
+    def _unbias(self, beta: float, step: Array) -> Array:
+        """`1 - beta ** step`, without the cancellation."""
+        return -self.xp.expm1(step * math.log(beta)) if beta else 1.0
+
+    def _clipped(self, grad: Array, norm: Array, clip_norm: float) -> Array:
+        return grad * self.xp.minimum(clip_norm / (norm + 1e-6), 1)
+
+    def _unless_skipped(self, norm: Array, new: Array, old: Array) -> Array:
+        return self.xp.where(self.xp.isfinite(norm), new, old)
