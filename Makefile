@@ -23,7 +23,7 @@ lint: $(VENV)/dev
 	$(BIN)/lint-imports
 
 parity: $(VENV)/dev
-	$(INSTALL) torch==2.13.0
+	$(INSTALL) torch==2.13.0 "transformers>=5,<6"
 	$(BIN)/pytest -m parity
 
 # The suite on the Metal back end, over MLX's CPU device. On a Mac, `make test` uses the GPU.
@@ -44,7 +44,7 @@ packaging: $(VENV)/dev
 	$(BIN)/pytest -m packaging
 
 benchmark: $(BASE)
-	$(INSTALL) torch==2.13.0 optax "jax$(if $(EXTRAS),[$(EXTRAS)])"
+	$(INSTALL) torch==2.13.0 "transformers>=5,<6" optax "jax$(if $(EXTRAS),[$(EXTRAS)])"
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
@@ -52,9 +52,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(BASE): pyproject.toml | $(BIN)/python
-	$(INSTALL) --editable ".$(if $(EXTRAS),[$(EXTRAS)])"
+	$(INSTALL) --editable ".[plot$(EXTRAS:%=,%)]"
 	touch $@
 
 $(VENV)/dev: $(BASE)
-	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --editable ".[dev,hub]"
 	touch $@

@@ -1,4 +1,4 @@
-"""ReLU, GELU and Softmax."""
+"""Activations, which have no parameters."""
 
 from minitorch_ut import ops
 from minitorch_ut.core.layer import Layer
@@ -46,6 +46,21 @@ class GELU(Layer):
     def backward(self, grad: Tensor) -> Tensor:
         (x,) = self.saved()
         return ops.gelu_backward(grad, x, self.approximate)
+
+
+class SwiGLU(Layer):
+    """`gate * sigmoid(gate) * value`: [..., 2 * hidden], the gates first, to [..., hidden].
+
+    Llama's MLP is `Linear(width, 2 * hidden)`, this, and `Linear(hidden, width)`.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.save(x)
+        return ops.swiglu(x)
+
+    def backward(self, grad: Tensor) -> Tensor:
+        (x,) = self.saved()
+        return ops.swiglu_backward(grad, x)
 
 
 class Softmax(Layer):

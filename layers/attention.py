@@ -6,8 +6,10 @@ from minitorch_ut import ops
 from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.ops.attention import self_attention_backward
 from minitorch_ut.core.ops.checks import as_number, check_sizes
+from minitorch_ut.core.ops.positions import BACKWARDS, FORWARDS, as_base, turn
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, ShapeError
+from minitorch_ut.layers.cache import KVCache
 from minitorch_ut.layers.fusion import Fusion, call_and_add, can_fuse
 from minitorch_ut.layers.linear import Linear
 
@@ -16,21 +18,31 @@ class MultiHeadAttention(Layer):
     """`attn(x)` is self-attention, and `attn(q, k, v)` cross-attention, on [batch, length, width].
 
     `qkv` projects to queries, keys and values, in that order of columns; `out` mixes the heads.
-    `allow` and `key_lengths` are those of `ops.attention`. `dropout` acts on the weights.
+    `allow` and `key_lengths` are those of `ops.attention`. `dropout` acts on the weights. With
+    `kv_heads`, groups of query heads share keys and values. With `rotary_base` (10000 is usual),
+    self-attention's queries and keys get rotary positions.
     """
 
     _fusions = frozenset({Fusion.RESIDUAL})
 
     def __init__(
-        self, width: int, heads: int, causal: bool = False, dropout: float = 0.0, bias: bool = True
+        self,
+        width: int,
+        heads: int,
+        causal: bool = False,
+        dropout: float = 0.0,
+        bias: bool = True,
+        *,
+        kv_heads: int | None = None,
+        rotary_base: float | None = None,
     ) -> None:
         super().__init__()
-        check_sizes("MultiHeadAttention", width=width, heads=heads)
-        if width % heads:
-            raise ArgumentError(f"MultiHeadAttention: {heads} heads do not divide width {width}")
-        self.width, self.heads, self.causal = width, heads, causal
-        self.dropout = as_number("MultiHeadAttention", "dropout", dropout, high=1)
-        self.qkv = Linear(width, 3 * width, bias)
+        name, kv_heads = "MultiHeadAttention", heads if kv_heads is None else kv_heads
+        check_heads(name, width, heads, kv_heads, rotary_base)
+        self.width, self.heads, self.kv_heads, self.causal = width, heads, kv_heads, causal
+        self.rotary_base = rotary_base
+        self.dropout = as_number(name, "dropout", dropout, high=1)
+        self.qkv = Linear(width, self._columns(2).stop, bias)
         self.out = Linear(width, width, bias)
 
     def forward(
@@ -38,58 +50,81 @@ class MultiHeadAttention(Layer):
         *inputs: Tensor,
         allow: Any = None,
         key_lengths: Any = None,
+        cache: KVCache | None = None,
         _residual: Tensor | None = None,
     ) -> Any:
         self._check(inputs)
+        if cache is not None:
+            return call_and_add(self.out, [self._decode(inputs, cache)], {}, _residual)
         if len(inputs) == 1:
-            projected = ops.split(self.qkv(inputs[0]), 3, axis=-1)
+            whole = self._turn(self._split_heads(self.qkv(inputs[0])), FORWARDS)
+            projected = ops.split(whole, [self.heads, self.heads + self.kv_heads], axis=2)
         else:
-            projected = [self._project(x, part) for part, x in enumerate(inputs)]
+            projected = [self._split_heads(self._project(x, i)) for i, x in enumerate(inputs)]
         mixed, saved = ops.attention(
-            *map(self._split_heads, projected),
+            *(x.swapaxes(1, 2) for x in projected),
             causal=self.causal,
             allow=allow,
             key_lengths=key_lengths,
             dropout=self.dropout if self.training else 0.0,
         )
         self.save(saved, len(inputs))
-        return call_and_add(self.out, [self._join_heads(mixed)], {}, _residual)
+        return call_and_add(self.out, [_join_heads(mixed.swapaxes(1, 2))], {}, _residual)
 
     def backward(self, grad: Tensor) -> Any:
         saved, input_count = self.saved()
-        grad = self._split_heads(self.out.backward(grad))
+        grad = self._split_heads(self.out.backward(grad)).swapaxes(1, 2)
         qkv_backward = self.qkv.backward if self.needs_input_grad else self.qkv.backpropagate
         if input_count == 1:
-            joined = self_attention_backward(grad, saved)
-            return qkv_backward(joined.reshape(*joined.shape[:2], 3 * self.width))
-        grads = [self._join_heads(part) for part in ops.attention_backward(grad, saved)]
+            joined = self._turn(self_attention_backward(grad, saved), BACKWARDS)
+            return qkv_backward(_join_heads(joined))
+        grads = [_join_heads(part.swapaxes(1, 2)) for part in ops.attention_backward(grad, saved)]
         return tuple([qkv_backward(self._widen(grads[part], part)) for part in (2, 1, 0)][::-1])
 
-    def _split_heads(self, x: Any) -> Tensor:
-        """[batch, length, width] as [batch, heads, length, head width], without a copy."""
-        split: Tensor = x.reshape(*x.shape[:2], self.heads, self.width // self.heads)
-        return split.swapaxes(1, 2)
+    def _decode(self, inputs: tuple[Tensor, ...], cache: KVCache) -> Tensor:
+        if len(inputs) > 1 or not self.causal:
+            raise ArgumentError("only causal self-attention can decode from a cache")
+        whole = self._split_heads(self.qkv(inputs[0]))
+        whole = self._turn(whole, FORWARDS, cache.start, cache.capacity)
+        return _join_heads(cache.attend(self, whole, self.kv_heads))
 
-    def _join_heads(self, x: Tensor) -> Tensor:
-        return x.swapaxes(1, 2).reshape(x.shape[0], x.shape[2], self.width)
+    def _turn(self, qkv: Tensor, direction: float, *place: Any) -> Tensor:
+        if self.rotary_base is None:
+            return qkv
+        return turn(qkv, self.heads + self.kv_heads, self.rotary_base, direction, *place)
+
+    def _split_heads(self, x: Any) -> Tensor:
+        """[batch, length, columns] as [batch, length, heads, head width], without a copy."""
+        head_width = self.width // self.heads
+        split: Tensor = x.reshape(*x.shape[:2], x.shape[2] // head_width, head_width)
+        return split
+
+    def _columns(self, part: int) -> slice:
+        """Where `qkv` puts the queries (0), the keys (1) or the values (2)."""
+        shared = self.width // self.heads * self.kv_heads
+        return slice(
+            *(0, self.width, self.width + shared, self.width + 2 * shared)[part : part + 2]
+        )
 
     def _project(self, x: Tensor, part: int) -> Any:
-        """One third of `qkv(x)`. A `qkv` that was replaced, as by an adapter, computes it all."""
-        columns = slice(part * self.width, (part + 1) * self.width)
+        """One part of `qkv(x)`. A `qkv` that was replaced, as by an adapter, computes it all."""
         if can_fuse(self.qkv, Fusion.COLUMNS):
-            return self.qkv(x, _columns=columns)
-        return self.qkv(x)[..., columns]
+            return self.qkv(x, _columns=self._columns(part))
+        return self.qkv(x)[..., self._columns(part)]
 
     def _widen(self, grad: Tensor, part: int) -> Tensor:
         """The gradient of what `_project` had `qkv` compute."""
         if can_fuse(self.qkv, Fusion.COLUMNS):
             return grad
-        unused = ops.zeros_like(grad)
-        return ops.concatenate([grad if i == part else unused for i in range(3)], axis=-1)
+        whole = ops.zeros((*grad.shape[:2], self._columns(2).stop), grad.dtype, grad.device)
+        whole[..., self._columns(part)] = grad
+        return whole
 
     def _check(self, inputs: tuple[Tensor, ...]) -> None:
         if len(inputs) not in (1, 3) or any(x is None for x in inputs):
             raise ArgumentError(f"takes one input, or query, key and value; got {len(inputs)}")
+        if len(inputs) == 3 and self.rotary_base is not None:
+            raise ArgumentError("rotary positions are for self-attention, which takes one input")
         named = dict(
             zip(("input",) if len(inputs) == 1 else ("query", "key", "value"), inputs, strict=True)
         )
@@ -106,3 +141,19 @@ class MultiHeadAttention(Layer):
         if problem:
             shapes = ", ".join(f"{name} {x.shape}" for name, x in named.items())
             raise ShapeError(f"{problem}; shapes were {shapes}")
+
+
+def check_heads(owner: str, width: int, heads: int, kv_heads: int, rotary_base: Any) -> None:
+    check_sizes(owner, width=width, heads=heads, kv_heads=kv_heads)
+    if width % heads:
+        raise ArgumentError(f"{owner}: {heads} heads do not divide width {width}")
+    if heads % kv_heads:
+        raise ArgumentError(f"{owner}: {kv_heads} kv_heads do not divide {heads} heads")
+    if rotary_base is not None and as_base(owner, rotary_base) and width // heads % 2:
+        raise ArgumentError(
+            f"{owner}: rotary positions need heads of even width, got {width} / {heads}"
+        )
+
+
+def _join_heads(x: Tensor) -> Tensor:
+    return x.reshape(*x.shape[:2], x.shape[2] * x.shape[3])

@@ -69,7 +69,7 @@ class Sequential(Chain):
         for name, layer in named.items():
             if not isinstance(name, str) or "." in name or hasattr(self, name):
                 raise ArgumentError(f"Sequential: {name!r} cannot be a layer's name")
-            setattr(self, name, _checked_layer("Sequential", layer))
+            setattr(self, name, checked_layer("Sequential", layer))
 
     def __len__(self) -> int:
         return len(self._names)
@@ -83,7 +83,7 @@ class Sequential(Chain):
         return getattr(self, self._names[position])
 
     def __setitem__(self, position: int, layer: Layer) -> None:
-        setattr(self, self._names[position], _checked_layer("Sequential", layer))
+        setattr(self, self._names[position], checked_layer("Sequential", layer))
 
     def _children(self) -> list[Layer]:
         return [getattr(self, name) for name in self._names]
@@ -100,7 +100,7 @@ class Residual(Chain):
 
     def __init__(self, layer: Layer) -> None:
         super().__init__()
-        self.layer = _checked_layer("Residual", layer)
+        self.layer = checked_layer("Residual", layer)
 
     def _children(self) -> list[Layer]:
         return [self.layer]
@@ -112,7 +112,7 @@ class Residual(Chain):
         return self._run_backward((grad,), grad)
 
 
-def _checked_layer(owner: str, layer: Any) -> Layer:
+def checked_layer(owner: str, layer: Any) -> Layer:
     if not isinstance(layer, Layer):
         hint = "; unpack a list with *" if isinstance(layer, Iterable) else ""
         raise DTypeError(f"{owner}: expected mt.Layer objects, got {layer!r:.60}{hint}")
@@ -121,6 +121,8 @@ def _checked_layer(owner: str, layer: Any) -> Layer:
 
 def _takes(layer: Layer, option: str) -> bool:
     forward = type(layer).forward
+    if layer._is_wrapper:
+        return _takes(vars(layer)["layer"], option)
     if isinstance(layer, Chain) and forward in (Sequential.forward, Residual.forward):
         return any(_takes(child, option) for child in layer._children())
     names, takes_any = _declared_options(forward)

@@ -1,14 +1,11 @@
-"""Tables of learned vectors, and the output layer that shares one."""
-
-import math
+"""A table of learned vectors, and the output layer that shares it."""
 
 from minitorch_ut import ops
 from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.ops.checks import check_sizes
-from minitorch_ut.core.ops.dense import accumulate_rows
 from minitorch_ut.core.parameter import Parameter
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.errors import DTypeError, ShapeError
+from minitorch_ut.errors import DTypeError
 
 
 class Embedding(Layer):
@@ -27,30 +24,6 @@ class Embedding(Layer):
         (ids,) = self.saved()
         if not self.weight.frozen:
             ops.embedding_backward(grad, ids, self.weight.grad)
-
-
-class PositionEmbedding(Layer):
-    """`x + weight[:length]`, for x [..., length, width]. `weight` starts standard normal."""
-
-    def __init__(self, context: int, width: int) -> None:
-        super().__init__()
-        check_sizes("PositionEmbedding", context=context, width=width)
-        self.weight = Parameter(ops.randn((context, width)))
-
-    def forward(self, x: Tensor) -> Tensor:
-        context, width = self.weight.shape
-        if x.ndim < 2 or x.shape[-1] != width:
-            raise ShapeError(f"input has shape {x.shape}, expected [..., length, {width}]")
-        if x.shape[-2] > context:
-            raise ShapeError(f"the input's length, {x.shape[-2]}, is past the context of {context}")
-        return x + self.weight[: x.shape[-2]]
-
-    def backward(self, grad: Tensor) -> Tensor:
-        if not self.weight.frozen:
-            total = self.weight.grad[: grad.shape[-2]]
-            rows = grad.reshape(math.prod(grad.shape[:-2]), total.size)
-            accumulate_rows(total.reshape(total.size), rows)
-        return grad
 
 
 class TiedHead(Layer):

@@ -1,4 +1,4 @@
-"""LayerNorm."""
+"""LayerNorm and RMSNorm."""
 
 from minitorch_ut import ops
 from minitorch_ut.core.layer import Layer
@@ -33,4 +33,27 @@ class LayerNorm(Layer):
             weight_grad=grad_buffer(self.weight),
             bias_grad=grad_buffer(self.bias),
             residual_grad=_residual_grad,
+        )
+
+
+class RMSNorm(Layer):
+    """`x / sqrt(mean(x ** 2) + eps) * weight`, over the last axis."""
+
+    _fusions = frozenset({Fusion.RESIDUAL_GRAD})
+
+    def __init__(self, width: int, eps: float = 1e-5) -> None:
+        super().__init__()
+        check_sizes("RMSNorm", width=width)
+        self.eps = as_number("RMSNorm", "eps", eps)
+        self.weight = Parameter(ops.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y, saved = ops.rms_norm(x, self.weight, self.eps)
+        self.save(saved)
+        return y
+
+    def backward(self, grad: Tensor, *, _residual_grad: Tensor | None = None) -> Tensor:
+        (saved,) = self.saved()
+        return ops.rms_norm_backward(
+            grad, saved, weight_grad=grad_buffer(self.weight), residual_grad=_residual_grad
         )

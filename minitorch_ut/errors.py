@@ -8,7 +8,7 @@ class Error(Exception):
 
 
 class ArgumentError(Error, ValueError):
-    """An option or a file that cannot be used."""
+    """An option that cannot be used."""
 
 
 class ShapeError(Error, ValueError):
@@ -41,6 +41,18 @@ class OrderError(Error, RuntimeError):
 
 class CaptureError(Error, RuntimeError):
     """Something that a captured function cannot replay."""
+
+
+class NotFiniteError(Error, FloatingPointError):
+    """NaN or infinity, where a number was needed."""
+
+
+class FileError(ArgumentError, OSError):
+    """A file that cannot be read or written, or that is not what it should be."""
+
+
+class MissingExtraError(Error, ImportError):
+    """An optional library that is not installed."""
 
 
 class GradientError(Error, AssertionError):

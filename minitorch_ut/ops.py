@@ -11,6 +11,8 @@ from minitorch_ut.core.ops.activations import (
     relu_backward,
     softmax,
     softmax_backward,
+    swiglu,
+    swiglu_backward,
 )
 from minitorch_ut.core.ops.attention import attention, attention_backward
 from minitorch_ut.core.ops.creation import (
@@ -43,7 +45,13 @@ from minitorch_ut.core.ops.elementwise import (
 )
 from minitorch_ut.core.ops.indexing import scatter_add, take
 from minitorch_ut.core.ops.linalg import matmul
-from minitorch_ut.core.ops.normalization import layer_norm, layer_norm_backward
+from minitorch_ut.core.ops.normalization import (
+    layer_norm,
+    layer_norm_backward,
+    rms_norm,
+    rms_norm_backward,
+)
+from minitorch_ut.core.ops.positions import rotary, rotary_backward
 from minitorch_ut.core.ops.random import dropout, dropout_backward, rand, randint, randn
 from minitorch_ut.core.ops.reductions import (
     all,
@@ -113,6 +121,10 @@ __all__ = [
     "relu",
     "relu_backward",
     "reshape",
+    "rms_norm",
+    "rms_norm_backward",
+    "rotary",
+    "rotary_backward",
     "scatter_add",
     "sigmoid",
     "sign",
@@ -125,6 +137,8 @@ __all__ = [
     "sum",
     "sum_to",
     "swapaxes",
+    "swiglu",
+    "swiglu_backward",
     "take",
     "tanh",
     "transpose",

@@ -1,5 +1,22 @@
-"""Ready models, made of public layers only."""
+"""Ready models, made of public layers only; generation; and Hugging Face's formats."""
 
+from minitorch_ut.models.decoding import CachedDecoder
+from minitorch_ut.models.generation import generate, generate_tokens
 from minitorch_ut.models.gpt import GPT, GPTConfig
+from minitorch_ut.models.llama import Llama, LlamaConfig
+from minitorch_ut.models.pretrained import from_pretrained, load_tokenizer, save_pretrained
+from minitorch_ut.models.tokenizers import ByteTokenizer
 
-__all__ = ["GPT", "GPTConfig"]
+__all__ = [
+    "GPT",
+    "ByteTokenizer",
+    "CachedDecoder",
+    "GPTConfig",
+    "Llama",
+    "LlamaConfig",
+    "from_pretrained",
+    "generate",
+    "generate_tokens",
+    "load_tokenizer",
+    "save_pretrained",
+]

@@ -1,11 +1,7 @@
 """GPT-2's architecture."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
-from minitorch_ut import ops
-from minitorch_ut.core.ops.checks import as_number, check_sizes
-from minitorch_ut.errors import ArgumentError
 from minitorch_ut.layers import (
     GELU,
     Dropout,
@@ -18,25 +14,18 @@ from minitorch_ut.layers import (
     Sequential,
     TiedHead,
 )
-
-INITIAL_STD = 0.02
+from minitorch_ut.layers.attention import check_heads
+from minitorch_ut.models.language import Sizes, initialize
 
 
 @dataclass(frozen=True)
-class GPTConfig:
-    vocab_size: int
-    context: int
-    layers: int
-    heads: int
-    width: int
-    dropout: float = 0.0
+class GPTConfig(Sizes):
+    _: KW_ONLY
+    eps: float = 1e-5
 
     def __post_init__(self) -> None:
-        sizes = ("vocab_size", "context", "layers", "heads", "width")
-        check_sizes("GPTConfig", **{name: getattr(self, name) for name in sizes})
-        as_number("GPTConfig", "dropout", self.dropout, high=1)
-        if self.width % self.heads:
-            raise ArgumentError(f"GPTConfig: {self.heads} heads do not divide width {self.width}")
+        super().__post_init__()
+        check_heads("GPTConfig", self.width, self.heads, self.heads, None)
 
 
 class GPT(Sequential):
@@ -50,29 +39,23 @@ class GPT(Sequential):
                 "positions": PositionEmbedding(config.context, config.width),
                 "dropout": Dropout(config.dropout),
                 "blocks": Sequential(*[_block(config) for _ in range(config.layers)]),
-                "norm": LayerNorm(config.width),
+                "norm": LayerNorm(config.width, config.eps),
                 "head": TiedHead(tokens),
             }
         )
         self.config = config
-        for name, parameter in self.named_parameters():
-            if name.endswith("bias"):
-                parameter.assign(0)
-            elif parameter.ndim == 2:
-                # Each block adds to the residual stream twice; this keeps its variance level.
-                adds = 2 * config.layers if name.endswith(("out.weight", "down.weight")) else 1
-                parameter.assign(ops.randn(parameter.shape) * (INITIAL_STD / math.sqrt(adds)))
+        initialize(self, config.layers)
 
 
 def _block(config: GPTConfig) -> Sequential:
     width, dropout = config.width, config.dropout
     attention = {
-        "norm": LayerNorm(width),
+        "norm": LayerNorm(width, config.eps),
         "heads": MultiHeadAttention(width, config.heads, causal=True, dropout=dropout),
         "dropout": Dropout(dropout),
     }
     mlp = {
-        "norm": LayerNorm(width),
+        "norm": LayerNorm(width, config.eps),
         "up": Linear(width, 4 * width),
         "gelu": GELU(),
         "down": Linear(4 * width, width),

@@ -4,17 +4,17 @@ These are the definitions. A back end overrides the hot ones with fused kernels,
 is tested against the method here that it replaces.
 """
 
-from minitorch_ut.backends.composite.attention import AttentionOps
 from minitorch_ut.backends.composite.base import COARSE_OPS, Arrays, Method
 from minitorch_ut.backends.composite.dense import DenseOps
 from minitorch_ut.backends.composite.losses import LossOps
 from minitorch_ut.backends.composite.normalization import NormalizationOps
 from minitorch_ut.backends.composite.optimizers import OptimizerOps
+from minitorch_ut.backends.composite.positions import PositionOps
 
 __all__ = ["COARSE_OPS", "Arrays", "Backend", "Method"]
 
 
-class Backend(AttentionOps, DenseOps, LossOps, NormalizationOps, OptimizerOps):
+class Backend(DenseOps, LossOps, NormalizationOps, OptimizerOps, PositionOps):
     def fused_ops(self) -> dict[str, str]:
         """For each coarse op with a kernel of its own, the inputs that the kernel takes."""
         return {

@@ -40,3 +40,19 @@ class ActivationOps(Copies):
             return 0.5 + 0.5 * self.xp.tanh(GELU_SCALE * (x + GELU_CUBIC * x * x * x))
         dtype = self.dtype_of(x)
         return 0.5 + 0.5 * self.elementwise("erf", [x * math.sqrt(0.5)], dtype, dtype)
+
+    @coarse
+    def swiglu(self, x: Array) -> Array:
+        """`silu(gate) * value`, where those are the two halves of each row."""
+        gate, value, opened = self._swiglu_parts(x)
+        return self.cast(gate * opened * value, self.dtype_of(x))
+
+    @coarse
+    def swiglu_backward(self, grad: Array, x: Array) -> Array:
+        g, (gate, value, opened) = self.widen(grad), self._swiglu_parts(x)
+        halves = [g * value * opened * (1 + gate * (1 - opened)), g * gate * opened]
+        return self.concatenate(halves, 1, self.dtype_of(x))
+
+    def _swiglu_parts(self, x: Array) -> tuple[Array, Array, Array]:
+        wide, half = self.widen(x), x.shape[1] // 2
+        return wide[:, :half], wide[:, half:], 1 / (1 + self.xp.exp(-wide[:, :half]))

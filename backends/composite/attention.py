@@ -5,7 +5,6 @@ width], which is how the next Linear reads them. Keys and values may have fewer 
 """
 
 import math
-from typing import Any
 
 from minitorch_ut.backends.composite.base import Arrays, coarse
 from minitorch_ut.backends.composite.random import RandomOps
@@ -58,10 +57,24 @@ class AttentionOps(RandomOps):
     ) -> Arrays:
         """The output, and a memo that only this back end's `attention_backward` reads."""
         dtype = self.dtype_of(q)
-        scores = self.matmul(q, k.swapaxes(2, 3), arithmetic_dtype(dtype))
+        scores = self._by_shared(q, k.swapaxes(2, 3), arithmetic_dtype(dtype))
         weights = self.softmax(scores, dtype, options.scale, allow, options.causal)
         kept = weights if key is None else self.dropout(weights, key, options.dropout, None)
-        return self.cast(self.matmul(kept, v, dtype).swapaxes(1, 2), dtype), weights
+        return self.cast(self._by_shared(kept, v, dtype).swapaxes(1, 2), dtype), weights
+
+    def _grouped(self, x: Array, groups: int) -> Array:
+        """The rows of all the query heads that share a key head, as one matrix."""
+        batch, heads, length, width = x.shape
+        if heads == groups:
+            return x
+        return self.cast(x, self.dtype_of(x)).reshape(
+            batch, groups, heads // groups * length, width
+        )
+
+    def _by_shared(self, x: Array, shared: Array, dtype: DType) -> Array:
+        """Each head of `x` times the head of `shared` that its group uses."""
+        product = self.matmul(self._grouped(x, shared.shape[1]), shared, dtype)
+        return product.reshape(*x.shape[:3], shared.shape[3])
 
     @coarse
     def attention_backward(
@@ -77,16 +90,19 @@ class AttentionOps(RandomOps):
         options: AttentionOptions,
         joined: bool,
     ) -> Arrays:
-        """The gradients of q, k and v; `joined`, as one array with three times the heads."""
+        """The gradients of q, k and v; `joined`, as one array with the heads of all three."""
         dtype, weights = self.dtype_of(q), memo
         kept: Array = weights
-        weights_grad = self.matmul(grad, v.swapaxes(2, 3), arithmetic_dtype(dtype))
+        weights_grad = self._by_shared(grad, v.swapaxes(2, 3), arithmetic_dtype(dtype))
         if key is not None:
             kept = self.dropout(weights, key, options.dropout, None)
             weights_grad = self.dropout(weights_grad, key, options.dropout, None)
         scores_grad = self.softmax_backward(weights_grad, weights, options.scale)
-        products = (scores_grad, k), (scores_grad.swapaxes(2, 3), q), (kept.swapaxes(2, 3), grad)
-        grads = [self.matmul(a, b, dtype).swapaxes(1, 2) for a, b in products]
+        grads = [self._by_shared(scores_grad, k, dtype)]
+        for pair in ((scores_grad, q), (kept, grad)):
+            left, right = (self._grouped(x, k.shape[1]) for x in pair)
+            grads.append(self.matmul(left.swapaxes(2, 3), right, dtype))
+        grads = [part.swapaxes(1, 2) for part in grads]
         if joined:
             return (self.concatenate(grads, 2, dtype),)
         return tuple(self.cast(part, dtype) for part in grads)
@@ -96,11 +112,15 @@ class AttentionOps(RandomOps):
     ) -> tuple[Arrays, list[Array]]:
         """For a fused backward: its results, and dq, dk and dv as views shaped like the inputs."""
         batch, heads, length, width = q.shape
-        dtype = self.dtype_of(q)
+        dtype, values_start = self.dtype_of(q), heads + k.shape[1]
         if joined:
-            results: Any = (self.empty((batch, length, 3 * heads, width), dtype),)
-            parts = [results[0][:, :, i * heads : (i + 1) * heads] for i in range(3)]
+            whole = self.empty((batch, length, values_start + v.shape[1], width), dtype)
+            parts = [
+                whole[:, :, :heads],
+                whole[:, :, heads:values_start],
+                whole[:, :, values_start:],
+            ]
         else:
-            parts = [self.empty((batch, x.shape[2], heads, x.shape[3]), dtype) for x in (q, k, v)]
-            results = tuple(parts)
+            parts = [self.empty(x.swapaxes(1, 2).shape, dtype) for x in (q, k, v)]
+        results = (whole,) if joined else tuple(parts)
         return results, [part.swapaxes(1, 2) for part in parts]

@@ -6,10 +6,12 @@ from minitorch_ut.backends.contract import Array
 
 class NormalizationOps(Copies):
     @coarse
-    def layer_norm(self, x: Array, weight: Array, bias: Array | None, eps: float) -> Arrays:
+    def layer_norm(
+        self, x: Array, weight: Array, bias: Array | None, eps: float, centres: bool
+    ) -> Arrays:
         """Normalised rows, and each row's mean and inverse deviation as [rows, 2]."""
         wide = self.widen(x)
-        mean = wide.mean(-1, keepdims=True)
+        mean = wide.mean(-1, keepdims=True) if centres else self.xp.zeros_like(wide[:, :1])
         centred = wide - mean
         inverse = 1 / self.xp.sqrt((centred * centred).mean(-1, keepdims=True) + eps)
         y = centred * inverse * self.widen(weight)
@@ -25,6 +27,7 @@ class NormalizationOps(Copies):
         x: Array,
         weight: Array,
         stats: Array,
+        centres: bool,
         residual_grad: Array | None,
         weight_grad: Array | None,
         bias_grad: Array | None,
@@ -34,7 +37,8 @@ class NormalizationOps(Copies):
         normal = (self.widen(x) - stats[:, :1]) * inverse
         scaled = g * self.widen(weight)
         along_normal = normal * (scaled * normal).mean(-1, keepdims=True)
-        dx = (scaled - scaled.mean(-1, keepdims=True) - along_normal) * inverse
+        along_mean = scaled.mean(-1, keepdims=True) if centres else 0
+        dx = (scaled - along_mean - along_normal) * inverse
         if residual_grad is not None:
             dx = dx + self.widen(residual_grad)
         return (

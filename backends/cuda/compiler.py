@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import hashlib
-import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
 from minitorch_ut.errors import DeviceError
+from minitorch_ut.files import cache_folder
 
 SOURCES = Path(__file__).with_name("kernels")
 
@@ -17,10 +17,6 @@ SOURCES = Path(__file__).with_name("kernels")
 class Compiled(NamedTuple):
     symbol: str
     cubin: bytes
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "minitorch_ut")
 
 
 @functools.cache

@@ -55,7 +55,7 @@ def _softmax_probe(draw: Draw, rows: int, width: int) -> tuple[Any, ...]:
 def _layer_norm_probe(draw: Draw, rows: int, width: int) -> tuple[Any, ...]:
     grad, x, residual_grad = (draw(rows, width) for _ in range(3))
     stats, sums = draw(rows, 2).astype(mx.float32), mx.ones(width)
-    return grad, x, draw(width), stats, residual_grad, sums, sums
+    return grad, x, draw(width), stats, True, residual_grad, sums, sums
 
 
 def _cross_entropy_probe(draw: Draw, rows: int, width: int) -> tuple[Any, ...]:
@@ -128,6 +128,7 @@ class MetalBackend(MlxBackend):
         x: Array,
         weight: Array,
         stats: Array,
+        centres: bool,
         residual_grad: Array | None,
         weight_grad: Array | None,
         bias_grad: Array | None,
@@ -135,7 +136,8 @@ class MetalBackend(MlxBackend):
         """float32, bfloat16, from 8 x 8"""
         groups = min(len(x), MAX_SUMMING_GROUPS)
         residual = grad if residual_grad is None else residual_grad
-        inputs = x, grad, weight, stats, residual, mx.array([int(residual_grad is not None)])
+        flags = (mx.array([int(flag)]) for flag in (residual_grad is not None, centres))
+        inputs = x, grad, weight, stats, residual, *flags
         outputs = (x.shape, x.dtype), ((groups, 2, len(weight)), mx.float32)
         dx, partials = self.launch("layer_norm_backward", inputs, outputs, groups)
         pairs = zip((weight_grad, bias_grad), partials.sum(0), strict=True)

@@ -2,11 +2,13 @@
 
 import argparse
 import platform
+import textwrap
 
 from minitorch_ut import __version__
 from minitorch_ut.backends import get_backend, present_backends, survey
 from minitorch_ut.backends.composite import COARSE_OPS, Backend
 from minitorch_ut.cli.selfcheck import CHECKS, QUICK, REALISTIC, TOLERANCES, Size, relative_error
+from minitorch_ut.core.tables import format_table
 from minitorch_ut.errors import DeviceError
 
 
@@ -68,6 +70,4 @@ def _check(name: str, size: Size, device: str, dtype: str, failures: list[str]) 
 
 
 def _print_table(rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+    print(textwrap.indent(format_table(rows), "  "))

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from minitorch_ut import __version__
-from minitorch_ut.cli import doctor, train
+from minitorch_ut.cli import doctor, export, generate, train
+from minitorch_ut.cli.terminal import printable
 from minitorch_ut.errors import Error
 
 PROGRAM = "minitorch-ut"
+COMMANDS = {"train": train, "generate": generate, "export": export, "doctor": doctor}
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser(prog=PROGRAM, description="Train small models fast.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, module in (("train", train), ("doctor", doctor)):
+    for name, module in COMMANDS.items():
         # No abbreviations: one that works today would break when a later flag shares its start.
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
@@ -55,4 +57,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _say(message: str) -> None:
-    print(f"{PROGRAM}: {message}", file=sys.stderr)
+    print(f"{PROGRAM}: {printable(message)}", file=sys.stderr)

@@ -85,6 +85,20 @@ def _layer(make: Callable[[int], mt.Layer], takes_ids: bool = False) -> Check:
     return check
 
 
+def _llama_attention(width: int) -> mt.Layer:
+    heads = width // 16
+    return layers.MultiHeadAttention(width, heads, True, kv_heads=heads // 2, rotary_base=1e4)
+
+
+def _decoding(size: Size, device: str, dtype: str) -> list[mt.Tensor]:
+    mt.seed(0)
+    model = layers.Sequential(
+        layers.Embedding(size.width, size.width), _llama_attention(size.width)
+    )
+    decoder = mt.models.CachedDecoder(model.to(device, dtype).eval(), size.length)
+    return [decoder(ids) for ids in np.split(_ids(size), [-3, -2, -1], axis=1)]
+
+
 def _training(make_optimizer: Callable[..., Any]) -> Check:
     def check(size: Size, device: str, dtype: str) -> list[mt.Tensor]:
         mt.seed(0)
@@ -110,12 +124,16 @@ CHECKS: dict[str, Check] = {
     "random": _random,
     "Linear": _layer(lambda width: layers.Linear(width, 3 * width // 2, activation="gelu")),
     "LayerNorm": _layer(layers.LayerNorm),
+    "RMSNorm": _layer(layers.RMSNorm),
+    "SwiGLU": _layer(lambda _: layers.SwiGLU()),
     "activations": _layer(
         lambda _: layers.Sequential(layers.ReLU(), layers.GELU(False), layers.Softmax())
     ),
     "Dropout": _layer(lambda _: layers.Dropout(0.25)),
     "Embedding": _layer(lambda width: layers.Embedding(width, 24), takes_ids=True),
     "attention": _layer(lambda width: layers.MultiHeadAttention(width, width // 32, causal=True)),
+    "rotary, grouped attention": _layer(_llama_attention),
+    "cached decoding": _decoding,
     "captured SGD": _training(functools.partial(mt.SGD, lr=0.5, momentum=0.9)),
     "captured AdamW": _training(functools.partial(mt.AdamW, lr=0.01, eps=1e-3)),
 }

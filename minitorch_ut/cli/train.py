@@ -1,138 +1,162 @@
-"""Train a GPT on text files, and print a sample of what it learned."""
+"""Train or fine-tune a language model on text, and print a sample of what it learned."""
 
 import argparse
-import dataclasses
-import json
-import secrets
-import tempfile
+import shlex
+import signal
+import threading
 import time
-import unicodedata
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
-from minitorch_ut.backends import get_backend
-from minitorch_ut.backends.composite import Backend
-from minitorch_ut.backends.dtypes import DType, as_dtype
-from minitorch_ut.cli.presets import add_settings, apply_preset
-from minitorch_ut.core.ops.random import seed
-from minitorch_ut.errors import ArgumentError, OutOfMemoryError
-from minitorch_ut.models import GPT, GPTConfig
-from minitorch_ut.models.sampling import sample
-from minitorch_ut.training import data
-from minitorch_ut.training.loop import Recipe, Trainer
+from minitorch_ut.cli import job as jobs
+from minitorch_ut.cli.job import Job
+from minitorch_ut.cli.settings import add_flags, given_in
+from minitorch_ut.cli.terminal import printable
+from minitorch_ut.core.checkpoint import LATEST
+from minitorch_ut.errors import ArgumentError, FileError
+from minitorch_ut.models import generate
+from minitorch_ut.testing.debug import debug
+from minitorch_ut.training import curve, runs
+from minitorch_ut.training.loop import Stopped, Trainer
 
-METRICS_FILE = "metrics.jsonl"
 SAMPLE_TEMPERATURE = 0.8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--data",
-        type=Path,
-        nargs="+",
-        action="extend",
-        metavar="FILE",
-        help="text files, read in order (default: Python's own language reference)",
-    )
-    parser.add_argument("--encoding", default="utf-8", help="of those files (default: utf-8)")
-    parser.add_argument(
         "--out", type=Path, metavar="DIR", help="for the results (default: a new folder in runs/)"
     )
-    parser.add_argument(
-        "--device", default="auto", metavar="D", help="cpu, cuda[:N], metal or auto (default: auto)"
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument(
+        "--resume",
+        type=Path,
+        nargs="?",
+        const=True,
+        metavar="DIR",
+        help="continue the run in DIR, or in --out, from its latest checkpoint",
     )
-    parser.add_argument(
-        "--dtype",
-        choices=("auto", "float32", "bfloat16", "float64"),
-        default="auto",
-        help="(default: bfloat16 on an NVIDIA GPU that has it, else float32)",
-    )
-    add_settings(parser)
+    either.add_argument("--overwrite", action="store_true", help="replace the run in --out")
+    add_flags(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    apply_preset(options)
-    backend = get_backend(options.device)
-    dtype = backend.training_dtype if options.dtype == "auto" else as_dtype(options.dtype)
-    _check_fits(options, backend, dtype)
-    if options.out is not None:
-        _check_unused(options.out)
-    texts = [data.read_text(path, options.encoding) for path in options.data or []]
-    corpus = data.make_corpus(texts or [data.python_reference()], options.context)
+    with ExitStack() as stack:
+        if options.resume is None:
+            folder = options.out or runs.new_folder()
+            _check_unused(folder, options.overwrite)
+            job = jobs.start(given_in(options))
+            stack.enter_context(runs.locked(folder))
+            # Again, since another run may have begun there while this one read its text.
+            _check_unused(folder, options.overwrite)
+        else:
+            folder = _resumed_folder(options)
+            stack.enter_context(runs.locked(folder))
+            job = jobs.resume(given_in(options), folder / LATEST)
 
-    seed(options.seed)
-    sizes = options.context, options.layers, options.heads, options.width
-    model = GPT(GPTConfig(data.VOCAB_SIZE, *sizes, options.dropout)).to(backend.device, dtype)
-    recipe = Recipe(**{x.name: getattr(options, x.name) for x in dataclasses.fields(Recipe)})
-    trainer = Trainer(model, corpus, recipe)
-    out = _make_folder(options.out)
-    source = _printable(", ".join(map(str, options.data or ["the Python language reference"])))
-    print(f"device: {backend.device} ({backend.hardware()}), precision: {dtype}")
-    print(f"data: {source}: {len(corpus.train):,} tokens, {len(corpus.held_out):,} held out")
-    print(f"model: {sum(x.size for x in model.parameters()):,} parameters")
-    print(f"metrics: {_printable(str(out / METRICS_FILE))}")
+        signals = stack.enter_context(_stopping_on_signals(job.trainer))
+        results = runs.Run(folder, job.trainer, job.notes())
+        if options.resume is None:
+            results.begin()
+        else:
+            results.rewrite_metrics()
+        _introduce(job, folder, options.resume is not None)
+        if not _train(job, results):
+            print(
+                f"stopped and saved at step {job.trainer.step}; to continue, run: "
+                f"minitorch-ut train --resume {printable(shlex.quote(str(folder)))}"
+            )
+            return 128 + signals[0]
+    _show_sample(job)
+    return 0
 
-    started, history = time.perf_counter(), []
-    for metrics in trainer.run():
-        history.append(metrics)
-        _append(out / METRICS_FILE, json.dumps(metrics._asdict()))
-        tqdm.write("step {}: train loss {:.4f}, held-out loss {:.4f}".format(*metrics))
-    best = min(history, key=lambda metrics: metrics.val_loss)
+
+def _check_unused(folder: Path, overwrite: bool) -> None:
+    if runs.holds_a_run(folder) and not overwrite:
+        raise ArgumentError(
+            f"{folder} already holds a run; pass --resume to continue it, --overwrite to replace "
+            "it, or give --out another folder"
+        )
+
+
+def _resumed_folder(options: argparse.Namespace) -> Path:
+    folder: Path | None = options.out if options.resume is True else options.resume
+    if folder is None:
+        raise ArgumentError("--resume needs the run's folder: --resume DIR, or --out DIR")
+    if options.out is not None and options.out.resolve() != folder.resolve():
+        raise ArgumentError(f"a run resumes in its own folder, {folder}; leave --out out")
+    if not (folder / LATEST).is_file():
+        raise FileError(f"{folder} has no {LATEST} to resume from; start the run without --resume")
+    return folder
+
+
+@contextmanager
+def _stopping_on_signals(trainer: Trainer) -> Iterator[list[int]]:
+    """Ctrl-C and SIGTERM stop the trainer between steps. A second Ctrl-C does not wait."""
+    received: list[int] = []
+
+    def handle(number: int, _: Any) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+        trainer.stop_requested = True
+
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {x: signal.signal(x, handle) for x in (signal.SIGINT, signal.SIGTERM) if is_main}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _introduce(job: Job, folder: Path, is_resumed: bool) -> None:
+    corpus, parameters = job.trainer.corpus, job.trainer.model.parameters()
+    backend = parameters[0]._backend
+    source = ", ".join(map(str, job.settings.data or ["the Python language reference"]))
+    print(f"device: {backend.device} ({backend.hardware()}), precision: {parameters[0].dtype}")
     print(
-        f"done in {time.perf_counter() - started:.1f} s: held-out loss {history[-1].val_loss:.4f} "
+        f"data: {printable(source)}: {len(corpus.train):,} tokens, {len(corpus.held_out):,} held out"
+    )
+    print(f"model: {job.settings.arch}, {sum(x.size for x in parameters):,} parameters")
+    print(f"results: {printable(str(folder))}")
+    if 0 < (limit := job.settings.final_eval_tokens) < len(corpus.held_out):
+        print(f"the last evaluation takes {limit:,} held-out tokens (see --final-eval-tokens)")
+    if not curve.can_draw():
+        print('no loss curve will be drawn: it needs `pip install ".[plot]"`')
+    if job.trainer.is_finished:
+        print("this run has finished; to train it further, start another with --init-from")
+    elif is_resumed:
+        print(f"resuming at step {job.trainer.step}")
+
+
+def _train(job: Job, results: runs.Run) -> bool:
+    """Whether it ran to the end."""
+    trainer, started = job.trainer, time.perf_counter()
+    try:
+        with debug() if job.settings.debug else ExitStack():
+            for metrics in trainer.run(evaluates_first=job.settings.init_from is not None):
+                results.record(metrics)
+                tqdm.write("step {}: train loss {:.4f}, held-out loss {:.4f}".format(*metrics))
+    except Stopped:
+        results.save()
+        return False
+    last, best = trainer.history[-1], min(trainer.history, key=lambda x: x.val_loss)
+    print(
+        f"done in {time.perf_counter() - started:.1f} s: held-out loss {last.val_loss:.4f} "
         f"(best {best.val_loss:.4f} at step {best.step})"
     )
     if skipped := trainer.optimizer.skipped_steps:
         print(f"{skipped} steps were skipped, because their gradients were not finite")
-    if options.sample_tokens:
-        tokens = sample(model, b"\n", options.sample_tokens, SAMPLE_TEMPERATURE, options.seed)
-        print(f"\nsample:\n{_printable(bytes(tokens).decode(errors='replace'))}")
-    return 0
+    results.draw()
+    return True
 
 
-def _check_fits(options: argparse.Namespace, backend: Backend, dtype: DType) -> None:
-    """Refuse at once what cannot fit. This counts too little, so it refuses nothing that would."""
-    per_block = 12 * options.width**2 * 16
-    per_block += 16 * options.batch * options.context * options.width * dtype.itemsize
-    if (needed := options.layers * per_block) > backend.memory_bytes:
-        raise OutOfMemoryError(
-            f"out of memory on {backend.device}: this needs over {needed / 2**30:,.1f} GiB, and "
-            f"there are {backend.memory_bytes / 2**30:,.1f}; "
-            "lower --batch, --context, --width or --layers"
-        )
-
-
-def _check_unused(out: Path) -> None:
-    if (out / METRICS_FILE).exists():
-        raise ArgumentError(f"{out} already holds a run; give --out another folder")
-
-
-def _make_folder(out: Path | None) -> Path:
-    try:
-        if out is not None:
-            out.mkdir(parents=True, exist_ok=True)
-            # Finds an unwritable folder now, and not at the first evaluation.
-            tempfile.TemporaryFile(dir=out).close()
-            return out
-        out = Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
-        out.mkdir(parents=True)
-        return out
-    except OSError as error:
-        raise ArgumentError(f"cannot write in {out}: {error.strerror}") from None
-
-
-def _append(path: Path, line: str) -> None:
-    try:
-        with path.open("a", encoding="utf-8") as file:
-            print(line, file=file)
-    except OSError as error:
-        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _printable(text: str) -> str:
-    """Control characters would be commands to the terminal."""
-    return "".join(
-        "\N{REPLACEMENT CHARACTER}" if unicodedata.category(x) == "Cc" and x not in "\n\t" else x
-        for x in text
-    )
+def _show_sample(job: Job) -> None:
+    if count := job.settings.sample_tokens:
+        options = {"temperature": SAMPLE_TEMPERATURE, "seed": job.settings.seed, "stop": ()}
+        pieces = generate(job.trainer.model, job.tokenizer, "", count, **options)
+        print(f"\nsample:\n{printable(''.join(pieces))}")

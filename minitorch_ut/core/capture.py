@@ -15,7 +15,7 @@ from minitorch_ut.backends.contract import Array, Replay
 from minitorch_ut.backends.dtypes import FLOAT32, FLOAT64, DType
 from minitorch_ut.backends.program import Program
 from minitorch_ut.backends.settings import settings
-from minitorch_ut.core import dispatch, modes, tracing
+from minitorch_ut.core import dispatch, modes, observers, tracing
 from minitorch_ut.core.calls import waiting_layers
 from minitorch_ut.core.module import Module
 from minitorch_ut.core.ops import creation
@@ -144,7 +144,8 @@ class GraphCache:
                 else backend.upload(x)
                 for x in live
             ]
-            if (graph := self.graphs.get((key, self.modes))) is not None:
+            graph = self.graphs.get((key, self.modes))
+            if graph is not None and not observers.active():
                 self.graphs.move_to_end((key, self.modes))
                 return graph.run(arrays)
 
@@ -152,7 +153,7 @@ class GraphCache:
         storages = [Storage(backend, *pair) for pair in zip(arrays, weak, strict=True)]
         graph, returned = self._trace(backend, (args, kwargs), storages)
         self._survey()
-        self.graphs[key, self.modes] = graph
+        self.graphs.setdefault((key, self.modes), graph)
         if len(self.graphs) > MAX_GRAPHS:
             self.graphs.popitem(last=False)
         return returned

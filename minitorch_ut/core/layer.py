@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from minitorch_ut.backends.dtypes import FLOAT64, FLOATS
-from minitorch_ut.core import modes, tracing
+from minitorch_ut.core import modes, observers, tracing
 from minitorch_ut.core.calls import Call, CallStack, Spec, tensors_in
 from minitorch_ut.core.module import Module
 from minitorch_ut.core.ops import creation
@@ -98,6 +98,19 @@ class Layer(Module):
         assert call is not None
         return call.pop()
 
+    def summary(self, *inputs: Any, **options: Any) -> str:
+        """A table of the layers that a call runs: output shapes, parameters and what is fused.
+
+        The call changes nothing.
+        """
+        from minitorch_ut.core.summary import summarize
+
+        return summarize(self, inputs, options)
+
+    @property
+    def _is_saving(self) -> bool:
+        return self._own_frame("save(...)", "forward").call is not None
+
     def _own_frame(self, action: str, phase: str) -> Frame:
         frame = _frame.get()
         if frame is None or frame.layer is not self or frame.is_backward != (phase == "backward"):
@@ -141,7 +154,7 @@ def _run_forward(layer: Layer, method: Method, inputs: Any, options: dict[str, A
             trace.layers.append(layer)
 
         started_at = tick()
-        outputs = method(layer, *inputs, **options)
+        outputs = observers.run(frame, method, inputs, options)
         _check_unwritten(inputs, started_at, "forward wrote to its input")
         listed = outputs if isinstance(outputs, tuple) else (outputs,)
         if not all(isinstance(x, Tensor) for x in listed):
@@ -172,7 +185,7 @@ def _run_backward(
             _check_weights(layer, call)
 
         started_at = tick()
-        results = method(layer, *grads, **options)
+        results = observers.run(frame, method, grads, options)
         _check_unwritten(grads, started_at, "backward wrote to the gradient that it was given")
         return _input_gradients(results, call) if needs_input_grad else None
     except BaseException as error:
@@ -187,10 +200,10 @@ def _abandon(frame: Frame, error: BaseException) -> None:
     if frame.call is not None:
         frame.call.discard()
     if isinstance(error, Error) and not error.names_its_layer:
-        error.args, error.names_its_layer = (f"{_path(frame)}: {error}",), True
+        error.args, error.names_its_layer = (f"{path_of(frame)}: {error}",), True
 
 
-def _path(frame: Frame) -> str:
+def path_of(frame: Frame) -> str:
     """Such as `GPT.blocks.2.attention (MultiHeadAttention)`."""
     root, kind = frame, type(frame.layer).__name__
     while root.parent is not None:

@@ -17,6 +17,8 @@ class Module:
     """Finds modules, Parameters and Buffers in its attributes and in lists, tuples and dicts."""
 
     training = True
+    # A wrapper's `layer` goes by the wrapper's own name.
+    _is_wrapper = False
     # Where `to` last put it; this matters only to a module that has no tensor to go by.
     _home_device = "cpu"
     _home_dtype = FLOAT32
@@ -54,6 +56,8 @@ class Module:
                 items = inner.items() if isinstance(inner, dict) else enumerate(inner)
                 prefix = f"{name}." if name else ""
                 found = [(f"{prefix}{key}", x) for key, x in items if isinstance(x, _SEARCHED)]
+                if isinstance(value, Module) and value._is_wrapper:
+                    found = [(name if x is inner["layer"] else key, x) for key, x in found]
                 pending += reversed(found)
 
     def _modules(self) -> list["Module"]:
@@ -84,20 +88,7 @@ class Module:
         """Set every parameter and buffer, from tensors or arrays; on a mismatch, set none."""
         tracing.forbid("load_state_dict")
         own = self._tensors()
-        values = {
-            name: x._precise() if isinstance(x, Tensor) else creation.host_array(x, None, FLOAT64)
-            for name, x in state.items()
-        }
-        problems = [f"{name} is missing" for name in own if name not in values]
-        for name, x in values.items():
-            if name not in own:
-                problems.append(f"{name} is not in the model")
-            elif x.shape != own[name].shape:
-                problems.append(f"{name} has shape {x.shape}, expected {own[name].shape}")
-            elif x.dtype in FLOATS and own[name].dtype not in FLOATS:
-                problems.append(f"{name} holds floats, expected {own[name].dtype}")
-        if problems:
-            raise ArgumentError(f"cannot load into {type(self).__name__}: {'; '.join(problems)}")
+        values = matched_state(type(self).__name__, own, state)
         for name, x in values.items():
             own[name].assign(x.to(own[name].device) if isinstance(x, Tensor) else x)
 
@@ -159,6 +150,30 @@ class Module:
             if name
         ]
         return "\n".join([type(self).__name__, *lines])
+
+
+def matched_state(owner: str, own: Mapping[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
+    """`state` as tensors and arrays, if it has just the names and shapes of `own`."""
+    values = {
+        name: x._precise() if isinstance(x, Tensor) else creation.host_array(x, None, _kept(x))
+        for name, x in state.items()
+    }
+    problems = [f"{name} is missing" for name in own if name not in values]
+    for name, x in values.items():
+        if name not in own:
+            problems.append(f"{name} is extra")
+        elif x.shape != own[name].shape:
+            problems.append(f"{name} has shape {x.shape}, expected {own[name].shape}")
+        elif x.dtype in FLOATS and own[name].dtype not in FLOATS:
+            problems.append(f"{name} holds floats, expected {own[name].dtype}")
+    if problems:
+        raise ArgumentError(f"cannot load into {owner}: {'; '.join(problems)}")
+    return values
+
+
+def _kept(x: Any) -> DType:
+    """A float dtype that holds the values of `x`."""
+    return FLOAT32 if getattr(x, "itemsize", 8) <= 4 else FLOAT64
 
 
 _SEARCHED = (Module, Owned, list, tuple, dict)

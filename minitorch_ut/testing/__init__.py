@@ -1,1 +1,1 @@
-"""Checks that users run on their own layers and machines."""
+"""Tools that check a model: its gradients, its values and its speed."""

@@ -1,1 +1,1 @@
-"""Losses, optimizers, schedules, data and the training loop."""
+"""Losses, optimizers, schedules, data, the training loop and its folder."""

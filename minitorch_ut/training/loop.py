@@ -1,31 +1,36 @@
-"""Training a language model on a corpus."""
+"""Training a language model on a corpus, in a way that can stop and continue exactly."""
 
 import math
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tqdm import tqdm
+import numpy as np
 
 from minitorch_ut import ops
 from minitorch_ut.core.capture import capture
+from minitorch_ut.core.checkpoint import TRAINING, Checkpoint, is_of_model
 from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.ops.random import random_state
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.errors import Error
-from minitorch_ut.training.data import IGNORED, Corpus, evaluation_batches, random_batches
+from minitorch_ut.errors import NotFiniteError
+from minitorch_ut.training import windows
+from minitorch_ut.training.corpus import Corpus, Tokens
 from minitorch_ut.training.losses import cross_entropy
 from minitorch_ut.training.optimizers import AdamW
+from minitorch_ut.training.progress import Progress
 from minitorch_ut.training.schedules import warmup_cosine
+from minitorch_ut.training.windows import IGNORED
 
-# Reading the loss makes the host wait for the device, so the bar does it only this often.
-SECONDS_BETWEEN_READS = 0.25
+OPTIMIZER = f"{TRAINING}optimizer/"
 
 
 @dataclass(frozen=True)
 class Recipe:
     steps: int
     batch: int
+    # The parts into which each batch is cut.
+    accumulate: int
     context: int
     lr: float
     min_lr: float
@@ -36,6 +41,7 @@ class Recipe:
     clip_norm: float
     eval_every: int
     eval_batches: int
+    final_eval_tokens: int
     seed: int
 
 
@@ -46,13 +52,13 @@ class Metrics(NamedTuple):
     val_loss: float
 
 
-class Diverged(Error):  # noqa: N818
-    """The loss is no longer a number."""
+class Stopped(Exception):  # noqa: N818
+    """`stop_requested` was set. The trainer is between two steps, and can be saved."""
 
 
 class Trainer:
     def __init__(self, model: Layer, corpus: Corpus, recipe: Recipe) -> None:
-        self.model, self.corpus, self.recipe = model, corpus, recipe
+        self.model, self.corpus, self.recipe = model.train(), corpus, recipe
         parameters = model.parameters()
         self.optimizer = AdamW(
             [
@@ -64,77 +70,123 @@ class Trainer:
             weight_decay=recipe.weight_decay,
             clip_norm=recipe.clip_norm or None,
         )
-        self.loss_sum = ops.zeros((), device=parameters[0].device)
-        self.step: Callable[..., Tensor] = capture(model, self.optimizer, self.loss_sum)(self._step)
-        self.summed_loss: Callable[..., Tensor] = capture(model)(self._summed_loss)
+        self.step, self.stop_requested = 0, False
+        self.history: list[Metrics] = []
+        self._generator = np.random.default_rng(recipe.seed)
+        self._rows = -(-recipe.batch // recipe.accumulate)
+        self._loss_sum = ops.zeros((), device=parameters[0].device)
+        self._targets = ops.full_like(self._loss_sum, recipe.batch * recipe.context)
+        self._random_state = random_state(parameters[0]._backend)
 
-    def _step(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        loss, grad = cross_entropy(self.model(inputs), targets, overwrite=True)
+        captured = capture(model, self.optimizer, self._loss_sum)
+        self._learn: Callable[..., Tensor] = captured(self._backpropagate)
+        self._update = captured(self.optimizer.step)
+        self._summed_loss: Callable[..., Tensor] = capture(model)(self._loss)
+
+    def _backpropagate(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        logits = self.model(inputs)
+        loss, grad = cross_entropy(logits, targets, overwrite=True, denominator=self._targets)
         self.model.backpropagate(grad)
-        self.optimizer.step()
-        self.loss_sum += loss
+        self._loss_sum += loss
+        # With several parts, a second graph that ended in the update would double the memory.
+        if self.recipe.accumulate == 1:
+            self.optimizer.step()
         return loss
 
-    def _summed_loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
+    def _loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
         return cross_entropy(self.model(inputs), targets, IGNORED, True, denominator=1)[0]
 
-    def evaluate(self, limit: int | None = None) -> float:
-        """The mean loss over the held-out part, or over `limit` batches of it."""
-        recipe, losses, count = self.recipe, [], 0
+    def _take_step(self) -> Tensor:
+        recipe, tokens = self.recipe, self.corpus.train
+        starts = windows.random_starts(tokens, recipe.batch, recipe.context, self._generator)
+        parts = windows.batches(self.corpus, tokens, starts, self._rows, recipe.context)
+        first, *others = [self._learn(*part) for part in parts]
+        if recipe.accumulate > 1:
+            self._update()
+        self.step += 1
+        return sum(others, first)
+
+    def evaluate(self, part: Tokens, limit: int | None) -> float:
+        """The mean loss over `part`, or over `limit` windows of it."""
+        context, losses, count = self.recipe.context, [], 0
+        starts = windows.even_starts(part, context, limit)
         self.model.eval()
-        for batch in evaluation_batches(self.corpus.held_out, recipe.batch, recipe.context, limit):
-            losses.append(self.summed_loss(*batch))
-            count += int((batch[1] != IGNORED).sum())
-        self.model.train()
+        try:
+            for batch in windows.batches(self.corpus, part, starts, self._rows, context):
+                self._stop_if_requested()
+                losses.append(self._summed_loss(*batch))
+                count += int((batch[1] != IGNORED).sum())
+        finally:
+            self.model.train()
         return math.fsum(map(float, losses)) / count
 
-    def run(self) -> Iterator[Metrics]:
-        """Train, giving the metrics at each evaluation. The last covers all the held-out part."""
+    def run(self, evaluates_first: bool = False) -> Iterator[Metrics]:
+        """Train, giving the metrics at each evaluation."""
         recipe = self.recipe
         schedule = warmup_cosine(recipe.lr, recipe.steps, recipe.warmup, recipe.min_lr)
-        batches = random_batches(self.corpus.train, recipe.batch, recipe.context, recipe.seed)
-        evaluated_at = 0
-        with Progress(recipe.steps, recipe.batch * recipe.context) as progress:
-            for step in range(1, recipe.steps + 1):
-                self.optimizer.lr = schedule(step - 1)
-                loss = self.step(*next(batches))
-                is_last = step == recipe.steps
-                evaluates = is_last or step % recipe.eval_every == 0
-                progress.advance(loss, now=evaluates)
-                if not evaluates:
+        with Progress(self.step, recipe.steps, recipe.batch * recipe.context) as progress:
+            while not self.is_finished:
+                if self._evaluation_is_due() and (self.step or evaluates_first):
+                    yield self._measure()
+                    progress.restart_clock()
                     continue
-                train_loss = self.loss_sum.item() / (step - evaluated_at)
-                self.loss_sum.assign(0)
-                val_loss = self.evaluate(None if is_last else recipe.eval_batches)
-                if not math.isfinite(train_loss + val_loss):
-                    raise Diverged(f"the loss is not finite by step {step}; lower --lr")
-                yield Metrics(step, train_loss, val_loss)
-                evaluated_at = step
-                progress.restart_clock()
+                self._stop_if_requested()
+                self.optimizer.lr = schedule(self.step)
+                progress.advance(self._take_step(), now=self._evaluation_is_due())
 
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.history) and self.history[-1].step == self.recipe.steps
 
-class Progress:
-    """The bar. Its tokens/s leaves out the evaluations."""
+    def _evaluation_is_due(self) -> bool:
+        is_done = bool(self.history) and self.history[-1].step == self.step
+        is_last = self.step == self.recipe.steps
+        return not is_done and (is_last or self.step % self.recipe.eval_every == 0)
 
-    def __init__(self, steps: int, tokens_per_step: int) -> None:
-        self.bar = tqdm(total=steps, unit="step", dynamic_ncols=True)
-        self.tokens_per_step = tokens_per_step
-        self.restart_clock()
+    def _stop_if_requested(self) -> None:
+        if self.stop_requested:
+            raise Stopped
 
-    def __enter__(self) -> "Progress":
-        return self
+    def _measure(self) -> Metrics:
+        recipe = self.recipe
+        limit: int | None = recipe.eval_batches * recipe.batch
+        if self.step == 0:
+            train_loss = self.evaluate(self.corpus.train, limit)
+        else:
+            since = self.history[-1].step if self.history else 0
+            train_loss = self._loss_sum.item() / (self.step - since)
+        if self.step == recipe.steps:
+            limit = -(-recipe.final_eval_tokens // recipe.context) or None
+        val_loss = self.evaluate(self.corpus.held_out, limit)
+        if not math.isfinite(train_loss + val_loss):
+            raise NotFiniteError(
+                f"the loss is not finite by step {self.step}; lower --lr, or find the layer "
+                "with --debug"
+            )
+        self._loss_sum.assign(0)
+        self.history.append(Metrics(self.step, train_loss, val_loss))
+        return self.history[-1]
 
-    def __exit__(self, *_: object) -> None:
-        self.bar.close()
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The tensors and notes of a checkpoint, from which `restore` continues."""
+        tensors = {OPTIMIZER + name: x for name, x in self.optimizer._named_state().items()}
+        progress = {
+            "step": self.step,
+            "history": self.history,
+            "data_generator": self._generator.bit_generator.state,
+            "data_sha256": self.corpus.digest,
+        }
+        return {**self.model._tensors(), **tensors, **self._own_tensors()}, {"progress": progress}
 
-    def restart_clock(self) -> None:
-        self.read_at, self.unread_steps = time.perf_counter(), 0
+    def restore(self, saved: Checkpoint) -> None:
+        tensors, progress = saved.tensors, saved.notes["progress"]
+        self.model.load_state_dict({name: x for name, x in tensors.items() if is_of_model(name)})
+        names = [name for name in tensors if name.startswith(OPTIMIZER)]
+        self.optimizer.load_state_dict({x.removeprefix(OPTIMIZER): tensors[x] for x in names})
+        for name, own in self._own_tensors().items():
+            own.assign(tensors[name])
+        self.step, self.history = progress["step"], [Metrics(*x) for x in progress["history"]]
+        self._generator.bit_generator.state = progress["data_generator"]
 
-    def advance(self, loss: Tensor, now: bool) -> None:
-        self.unread_steps += 1
-        if now or time.perf_counter() - self.read_at > SECONDS_BETWEEN_READS:
-            value = loss.item()
-            speed = self.unread_steps * self.tokens_per_step / (time.perf_counter() - self.read_at)
-            self.bar.set_postfix_str(f"loss {value:.3f}, {speed:,.0f} tokens/s", refresh=False)
-            self.bar.update(self.unread_steps)
-            self.restart_clock()
+    def _own_tensors(self) -> dict[str, Tensor]:
+        return {f"{TRAINING}random": self._random_state, f"{TRAINING}loss_sum": self._loss_sum}

@@ -1,13 +1,17 @@
 """What all optimizers share: groups, the learning rate, clipping and skipped steps."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from minitorch_ut.core import calls, dispatch, tracing
 from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.module import matched_state
 from minitorch_ut.core.ops import creation
 from minitorch_ut.core.ops.checks import as_number
 from minitorch_ut.core.parameter import Parameter
@@ -90,6 +94,42 @@ class Optimizer(ABC):
         tracing.check_now_and_on_replay(self._discard_calls)
         for parameter in self._parameters:
             parameter.grad.assign(0)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Copies of `lr`, the step counts and the moments, with parameters known by their order."""
+        return {name: tensor.copy() for name, tensor in self._named_state().items()}
+
+    def _named_state(self) -> dict[str, Tensor]:
+        state = {"lr": creation.tensor(self._lr, "float64"), "counts": self._counts}
+        places = self._moment_places(self._counts.numpy())
+        return state | {name: self._moments[i][j] for name, (i, j) in places.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from `state_dict` of an optimizer made the same way; on a mismatch, set none."""
+        tracing.forbid("load_state_dict")
+        counts = np.asarray(state.get("counts", []))
+        places = self._moment_places(counts) if counts.shape == self._counts.shape else {}
+        own = {name: self._parameters[position] for name, (position, _) in places.items()}
+        values = matched_state(self._name, {"lr": self._rate, "counts": self._counts} | own, state)
+        self._follow_parameters()
+        self.lr = float(values["lr"])
+        self._counts.assign(counts)
+        for moment in itertools.chain(*self._moments):
+            moment.assign(0)
+        for name, (position, index) in places.items():
+            moments = self._moments[position]
+            if index == len(moments):
+                moments.append(creation.zeros_like(self._parameters[position]._precise()))
+            moments[index].assign(np.asarray(values[name]))
+
+    def _moment_places(self, counts: Any) -> dict[str, tuple[int, int]]:
+        """Only a parameter that has taken a step has moments to keep."""
+        return {
+            f"moments.{position}.{index}": (position, index)
+            for group in self._groups
+            for position in group.positions
+            for index in range(self._moment_count(group.options) if counts[position] else 0)
+        }
 
     def _listed(self, params: Any) -> list[dict[str, Any]]:
         if isinstance(params, Tensor | dict) or not isinstance(params, Iterable):

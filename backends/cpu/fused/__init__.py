@@ -8,8 +8,11 @@ from minitorch_ut.backends.cpu.fused.dense import DenseOps
 from minitorch_ut.backends.cpu.fused.losses import LossOps
 from minitorch_ut.backends.cpu.fused.normalization import NormalizationOps
 from minitorch_ut.backends.cpu.fused.optimizers import OptimizerOps
+from minitorch_ut.backends.cpu.fused.positions import PositionOps
 from minitorch_ut.backends.cpu.fused.random import RandomOps
 
 
-class CpuBackend(AttentionOps, DenseOps, LossOps, NormalizationOps, OptimizerOps, RandomOps):
+class CpuBackend(
+    AttentionOps, DenseOps, LossOps, NormalizationOps, OptimizerOps, PositionOps, RandomOps
+):
     pass

@@ -20,7 +20,7 @@ from minitorch_ut.backends.program import Program
 if TYPE_CHECKING:
     from types import ModuleType
 
-NO_VECTOR, NO_MATRIX, NO_KEY = np.empty(0, f32), np.empty((0, 0), f32), np.empty(0, np.int64)
+NO_VECTOR, NO_MATRIX, NO_INTEGERS = np.empty(0, f32), np.empty((0, 0), f32), np.empty(0, np.int64)
 
 
 def all_float32(*arrays: Array | None) -> bool:
@@ -78,4 +78,4 @@ class FusedOps(NumpyBackend):
         return NO_MATRIX if x is None else self.pack(x).reshape(-1, x.shape[-1])
 
     def _dropout_options(self, key: Array | None, p: float) -> tuple[Array, int, f32]:
-        return NO_KEY if key is None else key, dropout_threshold(p), f32(dropout_scale(p))
+        return NO_INTEGERS if key is None else key, dropout_threshold(p), f32(dropout_scale(p))

@@ -106,3 +106,17 @@ class DenseOps(FusedOps):
             self._workers(x),
         )
         return dx, None
+
+    @fused(all_float32)
+    def swiglu(self, x: Array) -> Array:
+        """float32"""
+        y = self.empty((len(x), x.shape[1] // 2), FLOAT32)
+        self.launch(self.kernels.activations.swiglu, y, self.pack(x), self._workers(x))
+        return y
+
+    @fused(all_float32)
+    def swiglu_backward(self, grad: Array, x: Array) -> Array:
+        """float32"""
+        dx, inputs = self.empty(x.shape, FLOAT32), map(self.pack, (grad, x))
+        self.launch(self.kernels.activations.swiglu_backward, dx, *inputs, self._workers(x))
+        return dx

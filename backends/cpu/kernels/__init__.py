@@ -17,6 +17,7 @@ from minitorch_ut.backends.cpu.kernels import (
     matmul,
     normalization,
     optimizers,
+    positions,
     softmax,
     sums,
 )
@@ -31,6 +32,7 @@ __all__ = [
     "matmul",
     "normalization",
     "optimizers",
+    "positions",
     "single_threaded",
     "softmax",
     "sums",

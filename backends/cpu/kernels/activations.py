@@ -1,4 +1,4 @@
-"""ReLU and both forms of GELU."""
+"""The activations."""
 
 import math
 
@@ -78,3 +78,37 @@ def backward(
             _backward(dx[row], grad[row], x[row], kind)
             add_row(partials[worker], dx[row])
     add_rows(bias_grad, partials)
+
+
+@serial
+def _swiglu(y: Floats, gate: Floats, value: Floats) -> None:
+    for i in range(len(y)):
+        y[i] = gate[i] * value[i] / (ONE + exp(-gate[i]))
+
+
+@parallel
+def swiglu(y: Floats, x: Floats, workers: int) -> None:
+    half = y.shape[1]
+    for worker in prange(workers):
+        start, stop = share(len(x), worker, workers)
+        for row in range(start, stop):
+            _swiglu(y[row], x[row, :half], x[row, half:])
+
+
+@serial
+def _swiglu_backward(
+    gate_grad: Floats, value_grad: Floats, grad: Floats, gate: Floats, value: Floats
+) -> None:
+    for i in range(len(grad)):
+        opened = ONE / (ONE + exp(-gate[i]))
+        gate_grad[i] = grad[i] * value[i] * opened * (ONE + gate[i] * (ONE - opened))
+        value_grad[i] = grad[i] * gate[i] * opened
+
+
+@parallel
+def swiglu_backward(dx: Floats, grad: Floats, x: Floats, workers: int) -> None:
+    half = grad.shape[1]
+    for worker in prange(workers):
+        start, stop = share(len(x), worker, workers)
+        for i in range(start, stop):
+            _swiglu_backward(dx[i, :half], dx[i, half:], grad[i], x[i, :half], x[i, half:])

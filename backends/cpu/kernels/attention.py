@@ -2,7 +2,7 @@
 
 Arrays are [batch, heads, length, head width]. A block's weights are held as [keys, BLOCK]: each
 query is then a vector lane, and the softmax needs no sums across lanes. Backward computes the
-weights again.
+weights again. Each run of `group` query heads shares one head of keys and values.
 """
 
 import numpy as np
@@ -101,18 +101,19 @@ def forward(
     scratch: Floats,
 ) -> None:
     batch, heads, queries, _ = q.shape
-    keys = k.shape[2]
+    keys, group = k.shape[2], heads // k.shape[1]
     for worker in prange(len(scratch)):
         start, stop = share(batch * heads, worker, len(scratch))
         spare = scratch[worker, 1]
         for index in range(start, stop):
             b, h = divmod(index, heads)
+            g = h // group
             for top in range(0, queries, BLOCK):
                 end, seen, last = _span(top, queries, keys, causal)
                 weights, block = scratch[worker, 0][:seen], slice(top, end)
-                _weigh(weights, spare, q[b, h, block], k[b, h], allow[b, h, block], scale, last)
+                _weigh(weights, spare, q[b, h, block], k[b, g], allow[b, h, block], scale, last)
                 kept = _drop(weights, spare, index * queries + top, keys, dropout)
-                multiply(out[b, h, block], kept.T[: end - top], v[b, h, :seen], False)
+                multiply(out[b, h, block], kept.T[: end - top], v[b, g, :seen], False)
 
 
 @strided(f"void({HEADS * 7}{OPTIONS})", parallel=True)
@@ -131,24 +132,26 @@ def backward(
     scratch: Floats,
 ) -> None:
     batch, heads, queries, _ = q.shape
-    keys = k.shape[2]
+    keys, group = k.shape[2], heads // k.shape[1]
     for worker in prange(len(scratch)):
-        start, stop = share(batch * heads, worker, len(scratch))
+        # Whole groups, since their heads add to the same dk and dv.
+        start, stop = share(batch * k.shape[1], worker, len(scratch))
         spare, lanes = scratch[worker, 1], scratch[worker, 3]
-        for index in range(start, stop):
+        for index in range(start * group, stop * group):
             b, h = divmod(index, heads)
+            g = h // group
             # The last block sees every key, so it goes first and sets dk and dv; the rest add.
             for top in range((queries - 1) // BLOCK * BLOCK, -1, -BLOCK):
                 end, seen, last = _span(top, queries, keys, causal)
-                block, count, adds = slice(top, end), end - top, end < queries
+                block, count, adds = slice(top, end), end - top, end < queries or h % group > 0
                 weights, first = scratch[worker, 0][:seen], index * queries + top
-                _weigh(weights, lanes, q[b, h, block], k[b, h], allow[b, h, block], scale, last)
+                _weigh(weights, lanes, q[b, h, block], k[b, g], allow[b, h, block], scale, last)
                 kept = _drop(weights, spare, first, keys, dropout)
-                multiply(dv[b, h, :seen], kept[:, :count], grad[b, h, block], adds)
+                multiply(dv[b, g, :seen], kept[:, :count], grad[b, h, block], adds)
 
                 kept_grad = scratch[worker, 2][:seen]
-                multiply(kept_grad[:, :count], v[b, h, :seen], grad[b, h, block].T, False)
+                multiply(kept_grad[:, :count], v[b, g, :seen], grad[b, h, block].T, False)
                 scores_grad = _drop(kept_grad, spare, first, keys, dropout)
                 _pull_back(scores_grad, weights, lanes[0], scale)
-                multiply(dq[b, h, block], scores_grad.T[:count], k[b, h, :seen], False)
-                multiply(dk[b, h, :seen], scores_grad[:, :count], q[b, h, block], adds)
+                multiply(dq[b, h, block], scores_grad.T[:count], k[b, g, :seen], False)
+                multiply(dk[b, g, :seen], scores_grad[:, :count], q[b, h, block], adds)

@@ -7,8 +7,9 @@ tiles mostly read `a` where it lies, and add the bias and the residual on the wa
 import numpy as np
 from numba.core.registry import cpu_target
 
-from minitorch_ut.backends.cpu.kernels import blas, simd
+from minitorch_ut.backends.cpu.kernels import blas, gemv, simd
 from minitorch_ut.backends.cpu.kernels.jit import Floats, inline, strided
+from minitorch_ut.backends.cpu.kernels.scalar import ZERO, floats_at
 from minitorch_ut.backends.cpu.kernels.simd import LANES, PANEL_DEPTH, VECTOR_BYTES
 
 HAS_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
@@ -112,6 +113,18 @@ def by_blas(out: Floats, a: Floats, b: Floats, addend: Floats, bias: Floats) -> 
 
 
 @on_matrices
+def by_streams(out: Floats, a: Floats, b: Floats, addend: Floats, bias: Floats) -> None:
+    """For one row, where copying `b` would take longer than the product."""
+    row, x = floats_at(np.int64(out.ctypes.data), out.shape[1]), np.ascontiguousarray(a[0])
+    for i in range(len(row)):
+        row[i] = (addend[0, i] if addend.size else ZERO) + (bias[0, i] if bias.size else ZERO)
+    if b.strides[1] == 4:
+        gemv.add_weighted_rows(row, x, b)
+    else:
+        gemv.add_dot_products(row, x, b.T)
+
+
+@on_matrices
 def gemm(out: Floats, a: Floats, b: Floats, addend: Floats, bias: Floats) -> None:
     """`out = a @ b + addend + bias`. `addend` may be `out`, and `bias` has one row.
 
@@ -119,6 +132,8 @@ def gemm(out: Floats, a: Floats, b: Floats, addend: Floats, bias: Floats) -> Non
     """
     if HAS_AVX512 and min(out.shape) >= SMALLEST_SIDE:
         by_tiles(out, a, b, addend, bias)
+    elif len(out) == 1 and out.shape[1] >= SMALLEST_SIDE:
+        by_streams(out, a, b, addend, bias)
     elif out.size:
         by_blas(out, a, b, addend, bias)
 

@@ -1,4 +1,4 @@
-"""LayerNorm over the rows of a matrix."""
+"""LayerNorm over the rows of a matrix; without `centres`, RMSNorm."""
 
 import numpy as np
 from numba import prange
@@ -16,11 +16,13 @@ def _centred(x: f32, mean: f32) -> f32:
 
 
 @serial
-def _forward(y: Floats, stats: Floats, x: Floats, weight: Floats, bias: Floats, eps: f32) -> None:
+def _forward(
+    y: Floats, stats: Floats, x: Floats, weight: Floats, bias: Floats, eps: f32, centres: bool
+) -> None:
     rows, width = x.shape
     for row in range(rows):
         total = spread = ZERO
-        for i in range(width):
+        for i in range(width if centres else 0):
             total += x[row, i]
         mean = total / f32(width)
         for i in range(width):
@@ -33,11 +35,18 @@ def _forward(y: Floats, stats: Floats, x: Floats, weight: Floats, bias: Floats, 
 
 @parallel
 def forward(
-    y: Floats, stats: Floats, x: Floats, weight: Floats, bias: Floats, eps: f32, workers: int
+    y: Floats,
+    stats: Floats,
+    x: Floats,
+    weight: Floats,
+    bias: Floats,
+    eps: f32,
+    centres: bool,
+    workers: int,
 ) -> None:
     for worker in prange(workers):
         start, stop = share(len(x), worker, workers)
-        _forward(y[start:stop], stats[start:stop], x[start:stop], weight, bias, eps)
+        _forward(y[start:stop], stats[start:stop], x[start:stop], weight, bias, eps, centres)
 
 
 @serial
@@ -47,6 +56,7 @@ def _backward(
     x: Floats,
     weight: Floats,
     stats: Floats,
+    centres: bool,
     residual_grad: Floats,
     weight_sums: Floats,
     bias_sums: Floats,
@@ -61,7 +71,7 @@ def _backward(
             scaled = grad[row, i] * weight[i]
             total += scaled
             along_normal += scaled * _centred(x[row, i], mean)
-        total /= f32(width)
+        total = total / f32(width) if centres else ZERO
         along_normal *= inverse / f32(width)
         for i in range(width):
             g, normal = grad[row, i], _centred(x[row, i], mean) * inverse
@@ -80,6 +90,7 @@ def backward(
     x: Floats,
     weight: Floats,
     stats: Floats,
+    centres: bool,
     residual_grad: Floats,
     weight_grad: Floats,
     bias_grad: Floats,
@@ -95,6 +106,7 @@ def backward(
             x[start:stop],
             weight,
             stats[start:stop],
+            centres,
             residual_grad[start:stop],
             weight_sums[worker],
             bias_sums[worker],

@@ -7,12 +7,11 @@ Each thread takes its share of every row.
 from typing import Any
 
 import numpy as np
-from numba import carray, prange, types
-from numba.extending import intrinsic
+from numba import prange
 from numpy import float32 as f32
 
 from minitorch_ut.backends.cpu.kernels.jit import Floats, Integers, inline, parallel, serial, share
-from minitorch_ut.backends.cpu.kernels.scalar import ZERO
+from minitorch_ut.backends.cpu.kernels.scalar import ZERO, floats_at
 
 GRAD, WEIGHT, MEAN, SQUARE = range(1, 5)
 # Moments below this are flushed to zero: arithmetic on subnormal floats is many times slower.
@@ -21,18 +20,10 @@ SMALLEST = f32(1e-36)
 RUN = 4096
 
 
-@intrinsic
-def _pointer(_typing: Any, _address: Any) -> tuple[Any, Any]:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
-
-    return types.CPointer(types.float32)(types.int64), generate
-
-
 @inline
 def _part(row: Integers, column: int, worker: int, workers: int) -> Floats:
     start, stop = share(row[0] if row[column] else 0, worker, workers)
-    part: Floats = carray(_pointer(row[column] + 4 * start), stop - start)
+    part: Floats = floats_at(row[column] + 4 * start, stop - start)
     return part
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import carray, types
 from numba.extending import intrinsic
 from numpy import float32 as f32
 
@@ -27,6 +27,21 @@ def bits_of(_typing: Any, _value: Any) -> tuple[Any, Any]:
 @intrinsic
 def float_of(_typing: Any, _bits: Any) -> tuple[Any, Any]:
     return _bitcast(types.int32, types.float32, ir.FloatType())
+
+
+@intrinsic
+def _pointer(_typing: Any, _address: Any) -> tuple[Any, Any]:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(types.float32)(types.int64), generate
+
+
+@inline
+def floats_at(address: int, count: int) -> Floats:
+    """A row that the compiler knows to be packed."""
+    row: Floats = carray(_pointer(address), count)
+    return row
 
 
 @ordered

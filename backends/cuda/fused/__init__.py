@@ -8,8 +8,11 @@ from minitorch_ut.backends.cuda.fused.dense import DenseOps
 from minitorch_ut.backends.cuda.fused.losses import LossOps
 from minitorch_ut.backends.cuda.fused.normalization import NormalizationOps
 from minitorch_ut.backends.cuda.fused.optimizers import OptimizerOps
+from minitorch_ut.backends.cuda.fused.positions import PositionOps
 from minitorch_ut.backends.cuda.fused.random import RandomOps
 
 
-class CudaBackend(AttentionOps, DenseOps, LossOps, NormalizationOps, OptimizerOps, RandomOps):
+class CudaBackend(
+    AttentionOps, DenseOps, LossOps, NormalizationOps, OptimizerOps, PositionOps, RandomOps
+):
     pass

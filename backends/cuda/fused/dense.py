@@ -80,3 +80,23 @@ class DenseOps(FusedOps):
             args = sums, dx, grad, x, *x.shape
             self.launch("activations.activation_backward", (x.dtype, pack, kind), grid, args)
         return dx, None
+
+    def swiglu(self, x: Array) -> Array:
+        """float32, bfloat16"""
+        if not has_kernel(x):
+            return super().swiglu(x)
+        x, half = self.pack(x), x.shape[1] // 2
+        y, pack = self.empty((len(x), half), x.dtype), pack_size(half, x)
+        grid = blocks_for(y.size // pack)
+        self.launch("activations.swiglu", (x.dtype, pack), grid, (y, x, y.size, half))
+        return y
+
+    def swiglu_backward(self, grad: Array, x: Array) -> Array:
+        """float32, bfloat16"""
+        if not has_kernel(x):
+            return super().swiglu_backward(grad, x)
+        grad, x, dx = self.pack(grad), self.pack(x), self.empty(x.shape, x.dtype)
+        pack, args = pack_size(grad.shape[1], grad, x), (dx, grad, x, grad.size, grad.shape[1])
+        grid = blocks_for(grad.size // pack)
+        self.launch("activations.swiglu_backward", (x.dtype, pack), grid, args)
+        return dx

@@ -1,4 +1,4 @@
-// ReLU and both forms of GELU.
+// The activations.
 #include "columns.cuh"
 
 template <typename T>
@@ -10,6 +10,11 @@ __device__ inline float tanh_for(float x) {
   }
 #endif
   return tanhf(x);
+}
+
+template <typename T>
+__device__ inline float sigmoid_for(float x) {
+  return sizeof(T) == 2 ? __frcp_rn(1 + __expf(-x)) : 1 / (1 + expf(-x));
 }
 
 struct relu {
@@ -84,4 +89,35 @@ __global__ void __launch_bounds__(BLOCK)
     }
   }
   if (bias_grad.wanted()) tile.flush(bias_grad, width);
+}
+
+// Each row of x is `half` gates and then `half` values. `size` counts the outputs.
+template <typename T, int PACK>
+__global__ void __launch_bounds__(BLOCK) swiglu(T* y, const T* x, i64 size, i64 half) {
+  const i64 at = global_thread() * PACK;
+  if (at >= size) return;
+  const i64 gate_at = 2 * at - at % half;
+  const auto gates = load<PACK>(x + gate_at);
+  auto values = load<PACK>(x + gate_at + half);
+#pragma unroll
+  for (int i = 0; i < PACK; ++i) values.set(i, gates[i] * sigmoid_for<T>(gates[i]) * values[i]);
+  values.store(y + at);
+}
+
+template <typename T, int PACK>
+__global__ void __launch_bounds__(BLOCK)
+    swiglu_backward(T* dx, const T* grad, const T* x, i64 size, i64 half) {
+  const i64 at = global_thread() * PACK;
+  if (at >= size) return;
+  const i64 gate_at = 2 * at - at % half;
+  const auto grads = load<PACK>(grad + at);
+  auto gates = load<PACK>(x + gate_at), values = load<PACK>(x + gate_at + half);
+#pragma unroll
+  for (int i = 0; i < PACK; ++i) {
+    const float gate = gates[i], open = sigmoid_for<T>(gate);
+    gates.set(i, grads[i] * values[i] * open * (1 + gate * (1 - open)));
+    values.set(i, grads[i] * gate * open);
+  }
+  gates.store(dx + gate_at);
+  values.store(dx + gate_at + half);
 }

@@ -1,4 +1,5 @@
-// LayerNorm. LANES threads (a warp, or a block) hold one row in registers, so it is read once.
+// LayerNorm; without CENTRES, RMSNorm.
+// LANES threads (a warp, or a block) hold one row in registers, so it is read once.
 #include "columns.cuh"
 
 template <int WIDTH, int PACK, int LANES>
@@ -39,7 +40,7 @@ struct Row {
 };
 
 // `stats` gets each row's mean and inverse deviation.
-template <typename T, int WIDTH, int PACK, int LANES>
+template <typename T, int WIDTH, int PACK, int LANES, bool CENTRES>
 __global__ void __launch_bounds__(BLOCK)
     layer_norm(T* __restrict__ y, float* __restrict__ stats, const T* __restrict__ x,
                const T* __restrict__ weight, const T* __restrict__ bias, i64 rows, float eps) {
@@ -54,7 +55,7 @@ __global__ void __launch_bounds__(BLOCK)
 #pragma unroll
     for (int i = 0; i < PACK; ++i) sum += inputs[pack][i];
   });
-  const float mean = R::mean(sum);
+  const float mean = CENTRES ? R::mean(sum) : 0;
   R::each([&](int pack, int) {
 #pragma unroll
     for (int i = 0; i < PACK; ++i) spread += (inputs[pack][i] - mean) * (inputs[pack][i] - mean);
@@ -74,7 +75,7 @@ __global__ void __launch_bounds__(BLOCK)
 }
 
 // dx also takes in `residual_grad`, the gradient that went around the layer, if there is one.
-template <typename T, int WIDTH, int PACK, int LANES>
+template <typename T, int WIDTH, int PACK, int LANES, bool CENTRES>
 __global__ void __launch_bounds__(BLOCK)
     layer_norm_backward(ColumnSums weight_grad, ColumnSums bias_grad, T* __restrict__ dx,
                         const T* __restrict__ grad, const T* __restrict__ x,
@@ -105,7 +106,7 @@ __global__ void __launch_bounds__(BLOCK)
         along_normal += g * gains[i] * normal;
       }
     });
-    total = R::mean(total);
+    total = CENTRES ? R::mean(total) : 0;
     along_normal = R::mean(along_normal);
 
     R::each([&](int pack, int column) {

@@ -1,6 +1,6 @@
 // LayerNorm's backward. Each SIMD group takes every `groups`-th row, and leaves its sums for the
 // weight and the bias in a row of `sums`, which is [groups, 2, width]. A lane owns its columns.
-// Inputs: x, grad, weight, stats, residual_grad, has_residual
+// Inputs: x, grad, weight, stats, residual_grad, has_residual, centres
 // Outputs: dx, sums
 
 const int rows = x_shape[0], width = x_shape[1];
@@ -23,7 +23,7 @@ for (int row = group; row < rows; row += groups) {
     total += scaled;
     along_normal += scaled * (float(x[start + i]) - mean) * inverse;
   }
-  total = simd_sum(total) / float(width);
+  total = centres[0] ? simd_sum(total) / float(width) : 0.0f;  // RMSNorm does not centre.
   along_normal = simd_sum(along_normal) / float(width);
 
   for (int i = lane; i < width; i += LANES) {

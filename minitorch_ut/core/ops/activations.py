@@ -1,4 +1,4 @@
-"""ReLU, GELU and softmax, each with its backward."""
+"""Activations and softmax, each with its backward."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from minitorch_ut.core.ops.creation import as_floats
 from minitorch_ut.core.ops.linalg import as_matrix
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.core.views import as_axis
+from minitorch_ut.errors import ShapeError
 
 
 def gelu_kind(approximate: bool) -> str:
@@ -44,6 +45,28 @@ def gelu(x: Any, approximate: bool = True) -> Tensor:
 def gelu_backward(grad: Any, x: Any, approximate: bool = True) -> Tensor:
     """`x` is the input."""
     return activate_backward(grad, x, gelu_kind(approximate))
+
+
+def swiglu(x: Any) -> Tensor:
+    """`gate * sigmoid(gate) * value`, where those are the two halves of the last axis."""
+    (x,) = as_floats("swiglu", x)
+    shape = _halved("swiglu", x)
+    y: Tensor = dispatch.run("swiglu", as_matrix(x))
+    return y.reshape(shape)
+
+
+def swiglu_backward(grad: Any, x: Any) -> Tensor:
+    """`x` is the input."""
+    (x,) = as_floats("swiglu_backward", x)
+    grad = as_gradient("swiglu_backward", grad, x, _halved("swiglu_backward", x))
+    dx: Tensor = dispatch.run("swiglu_backward", as_matrix(grad), as_matrix(x))
+    return dx.reshape(x.shape)
+
+
+def _halved(op: str, x: Tensor) -> tuple[int, ...]:
+    if x.ndim == 0 or x.shape[-1] % 2:
+        raise ShapeError(f"{op}: input has shape {x.shape}, expected a last axis of even length")
+    return *x.shape[:-1], x.shape[-1] // 2
 
 
 def softmax(x: Any, axis: int = -1) -> Tensor:

@@ -41,19 +41,22 @@ def attention(
 
     `scale` is 1 / sqrt(head width) unless given. `allow` is True where a query may see a key, and
     broadcasts to [batch, heads, q_len, k_len]. `key_lengths` [batch] hides right padding. `causal`
-    lines the last query up with the last key. A query that may see no key gives zeros.
+    lines the last query up with the last key. A query that may see no key gives zeros. `k` and `v`
+    may have fewer heads, each of which then serves a run of neighbouring query heads.
     """
     q, k, v = as_floats("attention", q, k, v)
     if not (
         q.ndim == k.ndim == v.ndim == 4
-        and q.shape[:2] == k.shape[:2]
+        and q.shape[0] == k.shape[0]
         and k.shape[:3] == v.shape[:3]
         and q.shape[3] == k.shape[3]
-        and 0 not in k.shape[2:]
+        and 0 not in k.shape[1:]
+        and q.shape[1] % k.shape[1] == 0
     ):
         raise ShapeError(
             "attention: expected q [batch, heads, q_len, width], k [batch, heads, k_len, width] "
-            f"and v [batch, heads, k_len, any], with a key; got {q.shape}, {k.shape}, {v.shape}"
+            "and v [batch, heads, k_len, any], with a key, and heads of k and v that divide q's; "
+            f"got {q.shape}, {k.shape}, {v.shape}"
         )
     allow = _mask(q, (*q.shape[:3], k.shape[2]), allow, key_lengths)
     options = AttentionOptions(
@@ -74,7 +77,7 @@ def attention_backward(grad: Any, saved: AttentionSaved) -> tuple[Tensor, Tensor
 
 
 def self_attention_backward(grad: Any, saved: AttentionSaved) -> Tensor:
-    """For q, k and v of one shape: their gradients as [batch, length, 3 * heads, head width]."""
+    """For q, k and v of one length: their gradients as [batch, length, all their heads, width]."""
     joined: Tensor = _backward(grad, saved, joined=True)
     return joined
 

@@ -1,4 +1,4 @@
-"""LayerNorm and its backward."""
+"""LayerNorm and RMSNorm, each with its backward."""
 
 from typing import Any, NamedTuple
 
@@ -16,43 +16,66 @@ from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ShapeError
 
 
-class LayerNormSaved(NamedTuple):
+class NormSaved(NamedTuple):
     x: Tensor
     weight: Tensor
     stats: Tensor
+    centres: bool
 
 
 def layer_norm(
     x: Any, weight: Any, bias: Any = None, eps: float = 1e-5
-) -> tuple[Tensor, LayerNormSaved]:
+) -> tuple[Tensor, NormSaved]:
     """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis."""
-    x, weight, bias = as_floats("layer_norm", x, weight, bias)
+    return _normalize("layer_norm", x, weight, bias, eps)
+
+
+def rms_norm(x: Any, weight: Any, eps: float = 1e-5) -> tuple[Tensor, NormSaved]:
+    """`x / sqrt(mean(x ** 2) + eps) * weight`, over the last axis."""
+    return _normalize("rms_norm", x, weight, None, eps)
+
+
+def _normalize(op: str, x: Any, weight: Any, bias: Any, eps: float) -> tuple[Tensor, NormSaved]:
+    x, weight, bias = as_floats(op, x, weight, bias)
     if weight.ndim != 1 or weight.size == 0:
-        raise ShapeError(f"layer_norm: weight has shape {weight.shape}, expected [width]")
-    check_width("layer_norm", x, len(weight))
-    check_shape("layer_norm", "bias", bias, weight.shape)
-    eps = as_number("layer_norm", "eps", eps)
-    y, stats = dispatch.run("layer_norm", as_matrix(x), weight, bias, eps)
-    return y.reshape(x.shape), LayerNormSaved(x, weight, stats)
+        raise ShapeError(f"{op}: weight has shape {weight.shape}, expected [width]")
+    check_width(op, x, len(weight))
+    check_shape(op, "bias", bias, weight.shape)
+    eps, centres = as_number(op, "eps", eps), op == "layer_norm"
+    y, stats = dispatch.run("layer_norm", as_matrix(x), weight, bias, eps, centres)
+    return y.reshape(x.shape), NormSaved(x, weight, stats, centres)
 
 
 def layer_norm_backward(
     grad: Any,
-    saved: LayerNormSaved,
+    saved: NormSaved,
     *,
     weight_grad: Tensor | None = None,
     bias_grad: Tensor | None = None,
     residual_grad: Any = None,
 ) -> Tensor:
     """Adds to the gradient buffers given; returns the input's gradient plus `residual_grad`."""
-    op, (x, weight, stats) = "layer_norm_backward", saved
+    x, op = saved.x, "layer_norm_backward" if saved.centres else "rms_norm_backward"
     grad = as_matrix(as_gradient(op, grad, x, x.shape))
     if residual_grad is not None:
         residual_grad = as_matrix(as_gradient(op, residual_grad, x, x.shape))
-    check_buffer(op, "weight_grad", weight_grad, weight.shape)
-    check_buffer(op, "bias_grad", bias_grad, weight.shape)
+    check_buffer(op, "weight_grad", weight_grad, x.shape[-1:])
+    check_buffer(op, "bias_grad", bias_grad, x.shape[-1:])
     buffers = [weight_grad, bias_grad]
     dx: Tensor = dispatch.run(
-        op, grad, as_matrix(x), weight, stats, residual_grad, *buffers, updates=buffers
+        "layer_norm_backward",
+        grad,
+        as_matrix(x),
+        *saved[1:],
+        residual_grad,
+        *buffers,
+        updates=buffers,
     )
     return dx.reshape(x.shape)
+
+
+def rms_norm_backward(
+    grad: Any, saved: NormSaved, *, weight_grad: Tensor | None = None, residual_grad: Any = None
+) -> Tensor:
+    """Adds to `weight_grad`; returns the input's gradient plus `residual_grad`."""
+    return layer_norm_backward(grad, saved, weight_grad=weight_grad, residual_grad=residual_grad)

@@ -1,0 +1,46 @@
+"""Rotary positions, and attention over a cache of earlier positions.
+
+Inputs are [batch, length, heads, head width]. `start` holds the position of their first token, on
+the device, so that a captured step can move along.
+"""
+
+from minitorch_ut.backends.composite.attention import AttentionOps
+from minitorch_ut.backends.composite.base import Arrays, coarse
+from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.options import AttentionOptions
+
+
+class PositionOps(AttentionOps):
+    @coarse
+    def rotary(
+        self, x: Array, turns: Array, start: Array | None, heads: int, direction: float
+    ) -> Array:
+        """Turns elements i and i + width / 2 of the first `heads` heads, and copies the others.
+
+        A row of `turns` has a position's cosines and then its sines. A `direction` of -1 turns
+        back, which is also the backward.
+        """
+        length, half, wide = x.shape[1], x.shape[3] // 2, self.widen(x)
+        rows = turns[:length] if start is None else turns[self.xp.arange(length) + start]
+        cos, sin = rows[:, None, :half], rows[:, None, half:] * direction
+        low, high, dtype = wide[:, :, :heads, :half], wide[:, :, :heads, half:], self.dtype_of(x)
+        turned = self.concatenate([low * cos - high * sin, high * cos + low * sin], 3, dtype)
+        return self.concatenate([turned, x[:, :, heads:]], 2, dtype)
+
+    @coarse
+    def cached_attention(
+        self, qkv: Array, keys: Array, values: Array, start: Array, scale: float
+    ) -> Arrays:
+        """Causal attention. Updates `keys` and `values`, [batch, heads, capacity, head width].
+
+        `qkv` has the heads of the queries, then of the new keys, then of the new values.
+        """
+        xp, length, (_, shared, capacity, _) = self.xp, qkv.shape[1], keys.shape
+        new, heads = qkv.swapaxes(1, 2), qkv.shape[2] - 2 * shared
+        offsets = xp.arange(capacity) - start
+        rows, is_old = xp.clip(offsets, 0, length - 1), (offsets < 0)[:, None]
+        keys = xp.where(is_old, keys, xp.take(new[:, heads:-shared], rows, axis=2))
+        values = xp.where(is_old, values, xp.take(new[:, -shared:], rows, axis=2))
+        allow = (offsets <= xp.arange(length)[:, None])[None, None]
+        out, _ = self.attention(new[:, :heads], keys, values, allow, None, AttentionOptions(scale))
+        return out, keys, values

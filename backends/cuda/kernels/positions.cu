@@ -1,0 +1,89 @@
+// Rotary positions, and attention over a cache, on [batch, length, heads, head width].
+#include "common.cuh"
+
+// A thread turns PACK pairs. `pairs` counts all of them, and `start` may be absent.
+template <typename T, int PACK>
+__global__ void __launch_bounds__(BLOCK)
+    rotary(T* y, const T* x, const float* turns, const i64* start, i64 pairs, i64 length,
+           i64 all_heads, i64 turned_heads, i64 half, float direction) {
+  const i64 pair = global_thread() * PACK;
+  if (pair >= pairs) return;
+  const i64 row = pair / half, column = pair - row * half, at = 2 * row * half + column;
+  auto low = load<PACK>(x + at), high = load<PACK>(x + at + half);
+  if (row % all_heads < turned_heads) {
+    const i64 position = row / all_heads % length + (start != nullptr ? *start : 0);
+    const float* turn = turns + 2 * position * half + column;
+#pragma unroll
+    for (int i = 0; i < PACK; ++i) {
+      const float cosine = turn[i], sine = turn[half + i] * direction, a = low[i], b = high[i];
+      low.set(i, a * cosine - b * sine);
+      high.set(i, b * cosine + a * sine);
+    }
+  }
+  low.store(y + at);
+  high.store(y + at + half);
+}
+
+// A block for each token and query head. LANES threads read one key, PACK elements each, and the
+// block's teams of LANES share out the keys, each keeping a running softmax. New keys are read from
+// `qkv`, not from the cache, so no block waits for the one that stores them there.
+template <typename T, int WIDTH, int PACK, int LANES>
+__global__ void __launch_bounds__(BLOCK)
+    cached_attention(T* out, const T* qkv, T* keys, T* values, const i64* start, i64 length,
+                     i64 heads, i64 shared_heads, i64 capacity, float scale) {
+  constexpr int TEAMS = BLOCK / LANES;
+  const int team = threadIdx.x / LANES, column = threadIdx.x % LANES * PACK;
+  const bool holds = column < WIDTH;
+  const i64 head = blockIdx.x % heads, token = blockIdx.x / heads % length;
+  const i64 batch = blockIdx.x / heads / length, group = heads / shared_heads;
+  const i64 first = *start, last = first + token, pitch = (heads + 2 * shared_heads) * WIDTH;
+
+  qkv += batch * length * pitch + column;
+  const T* new_keys = qkv + (heads + head / group) * WIDTH;
+  const T* new_values = new_keys + shared_heads * WIDTH;
+  const i64 cached = (batch * shared_heads + head / group) * capacity * WIDTH + column;
+  const auto query = holds ? load<PACK>(qkv + token * pitch + head * WIDTH) : Pack<T, PACK>{};
+
+  float peak = -3.4e38f, total = 0, sums[PACK] = {};
+  // Whole rounds, so that every lane of a warp reaches each shuffle.
+#pragma unroll 4
+  for (i64 round = 0; round <= last; round += TEAMS) {
+    const i64 position = round + team;
+    Pack<T, PACK> key{}, value{};
+    if (holds && position <= last) {
+      const i64 old_at = cached + position * WIDTH, new_at = (position - first) * pitch;
+      key = load<PACK>(position < first ? keys + old_at : new_keys + new_at);
+      value = load<PACK>(position < first ? values + old_at : new_values + new_at);
+    }
+    float score = 0;
+#pragma unroll
+    for (int i = 0; i < PACK; ++i) score += query[i] * key[i];
+#pragma unroll
+    for (int distance = LANES / 2; distance > 0; distance /= 2) {
+      score += __shfl_xor_sync(ALL_LANES, score, distance);
+    }
+    score = position <= last ? score * scale : -infinity();
+    const float new_peak = fmaxf(peak, score);
+    const float fade = exp_for<T>(peak - new_peak), weight = exp_for<T>(score - new_peak);
+    peak = new_peak;
+    total = total * fade + weight;
+#pragma unroll
+    for (int i = 0; i < PACK; ++i) sums[i] = sums[i] * fade + weight * value[i];
+  }
+
+  if (holds && team == 0 && head % group == 0) {
+    load<PACK>(new_keys + token * pitch).store(keys + cached + last * WIDTH);
+    load<PACK>(new_values + token * pitch).store(values + cached + last * WIDTH);
+  }
+
+  const float fade = exp_for<T>(peak - reduce<BLOCK>(peak, Max()));
+  total = reduce<BLOCK>(column == 0 ? total * fade : 0, Sum());
+  __shared__ float staged[TEAMS][LANES * PACK];
+#pragma unroll
+  for (int i = 0; i < PACK; ++i) staged[team][column + i] = sums[i] * fade;
+  __syncthreads();
+  if (threadIdx.x >= WIDTH) return;
+  float sum = 0;
+  for (int other = 0; other < TEAMS; ++other) sum += staged[other][threadIdx.x];
+  out[i64(blockIdx.x) * WIDTH + threadIdx.x] = T(sum / total);
+}

@@ -1,0 +1,56 @@
+"""Ways to tell a model where each token is."""
+
+import math
+
+from minitorch_ut import ops
+from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.ops.checks import check_sizes
+from minitorch_ut.core.ops.dense import accumulate_rows
+from minitorch_ut.core.ops.positions import as_base
+from minitorch_ut.core.parameter import Parameter
+from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.errors import ShapeError
+from minitorch_ut.layers.cache import KVCache
+
+
+class PositionEmbedding(Layer):
+    """`x + weight[:length]`, for x [..., length, width]. `weight` starts standard normal."""
+
+    def __init__(self, context: int, width: int) -> None:
+        super().__init__()
+        check_sizes("PositionEmbedding", context=context, width=width)
+        self.weight = Parameter(ops.randn((context, width)))
+
+    def forward(self, x: Tensor, *, cache: KVCache | None = None) -> Tensor:
+        context, width = self.weight.shape
+        if x.ndim < 2 or x.shape[-1] != width:
+            raise ShapeError(f"input has shape {x.shape}, expected [..., length, {width}]")
+        if x.shape[-2] > context:
+            raise ShapeError(f"the input's length, {x.shape[-2]}, is past the context of {context}")
+        if cache is not None:
+            return x + ops.embedding(self.weight, cache.positions(self, x.shape[-2]))
+        return x + self.weight[: x.shape[-2]]
+
+    def backward(self, grad: Tensor) -> Tensor:
+        if not self.weight.frozen:
+            total = self.weight.grad[: grad.shape[-2]]
+            rows = grad.reshape(math.prod(grad.shape[:-2]), total.size)
+            accumulate_rows(total.reshape(total.size), rows)
+        return grad
+
+
+class Rotary(Layer):
+    """`ops.rotary` on queries or keys of [batch, heads, length, head width].
+
+    This is for an attention layer of your own; `MultiHeadAttention` has `rotary_base`.
+    """
+
+    def __init__(self, base: float = 10000.0) -> None:
+        super().__init__()
+        self.base = as_base("Rotary", base)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.rotary(x, self.base)
+
+    def backward(self, grad: Tensor) -> Tensor:
+        return ops.rotary_backward(grad, self.base)

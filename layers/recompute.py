@@ -1,0 +1,48 @@
+"""Recompute."""
+
+from typing import Any
+
+from minitorch_ut.core import modes
+from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.snapshot import Snapshot, side_state
+from minitorch_ut.errors import OrderError
+from minitorch_ut.layers.containers import checked_layer
+
+
+class Recompute(Layer):
+    """`layer`, keeping only its inputs: backward first runs its forward again.
+
+    That run draws the same dropout masks, and buffers are updated once. The wrapper adds nothing
+    to the names of parameters, so one checkpoint serves with it and without it.
+    """
+
+    _is_wrapper = True
+
+    def __init__(self, layer: Layer) -> None:
+        super().__init__()
+        self.layer = checked_layer("Recompute", layer)
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        if not self._is_saving:
+            return self.layer(*inputs, **options)
+        before = Snapshot(side_state(self.layer, inputs))
+        with modes.no_grad():
+            outputs = self.layer(*inputs, **options)
+        self.save(inputs, options, before.keep_changed(), self._modes())
+        return outputs
+
+    def backward(self, *grads: Any) -> Any:
+        inputs, options, before, forward_modes = self.saved()
+        if forward_modes != self._modes():
+            raise OrderError(
+                "train() or eval() changed it between forward and backward, so its forward "
+                "cannot be repeated; switch modes after backward"
+            )
+        with before.revisited():
+            with modes.enable_grad():
+                self.layer(*inputs, **options)
+            finish = self.layer.backward if self.needs_input_grad else self.layer.backpropagate
+            return finish(*grads)
+
+    def _modes(self) -> list[bool]:
+        return [module.training for module in self.layer._modules()]

@@ -1,0 +1,162 @@
+"""The settings of `train`: their flags, their defaults, and what else may decide them."""
+
+import argparse
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from minitorch_ut.cli.flags import AMOUNT, COUNT, FRACTION, POSITIVE, add_placement
+from minitorch_ut.errors import ArgumentError
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": dict(layers=4, heads=4, width=128, context=64, batch=12, dropout=0.0, steps=2000),
+    "small": dict(layers=6, heads=6, width=384, context=256, batch=64, dropout=0.2, steps=5000),
+    "gpt2": dict(layers=12, heads=12, width=768, context=1024, batch=16, dropout=0.0, steps=5000),
+}
+FINE_TUNING_LR = 1e-4
+
+
+class Setting(NamedTuple):
+    # A parser, a tuple of choices, or `bool` for a switch.
+    kind: Any
+    # `None` where something else decides.
+    default: Any
+    help: str
+    # Whether a resumed run may change it.
+    is_free: bool = False
+
+
+GROUPS: dict[str, dict[str, Setting]] = {
+    "text": {
+        "encoding": Setting(str, "utf-8", "of the --data files", True),
+        "tokenizer": Setting(str, None, "a Hugging Face name or folder (default: UTF-8 bytes)"),
+    },
+    "model": {
+        "preset": Setting(tuple(PRESETS), "tiny", "the defaults of the sizes below"),
+        "init_from": Setting(str, None, "fine-tune this Hugging Face name or folder, or run"),
+        "arch": Setting(("gpt2", "llama"), "gpt2", "the architecture"),
+        "layers": Setting(POSITIVE, None, "transformer blocks"),
+        "heads": Setting(POSITIVE, None, "attention heads, which must divide the width"),
+        "kv_heads": Setting(POSITIVE, None, "llama's key and value heads (default: --heads)"),
+        "width": Setting(POSITIVE, None, "features of each token"),
+        "context": Setting(POSITIVE, None, "tokens that the model sees at once"),
+        "dropout": Setting(FRACTION, None, "the probability of dropping an activation"),
+    },
+    "recipe": {
+        "steps": Setting(POSITIVE, None, "updates to make"),
+        "batch": Setting(POSITIVE, None, "sequences in each update"),
+        "seed": Setting(COUNT, 0, "fixes the weights, the batches, dropout and the sample"),
+        "lr": Setting(AMOUNT, 1e-3, f"AdamW's peak rate; {FINE_TUNING_LR} with --init-from"),
+        "min_lr": Setting(AMOUNT, None, "where the cosine ends (default: a tenth of --lr)"),
+        "warmup": Setting(COUNT, 100, "steps over which the rate rises"),
+        "beta1": Setting(FRACTION, 0.9, "AdamW's decay of the mean"),
+        "beta2": Setting(FRACTION, 0.99, "AdamW's decay of the square"),
+        "weight_decay": Setting(AMOUNT, 0.1, "on matrices only"),
+        "clip_norm": Setting(AMOUNT, 1.0, "the largest gradient norm; 0 for no limit"),
+    },
+    "running": {
+        "accumulate": Setting(POSITIVE, 1, "cut each batch into N parts, to save memory", True),
+        "recompute": Setting(bool, False, "run each block again in backward, to save memory", True),
+        "deterministic": Setting(bool, False, "repeat bit for bit on a GPU too", True),
+        "debug": Setting(bool, False, "name the first layer to make NaN or infinity; slow", True),
+    },
+    "reporting": {
+        "eval_every": Setting(POSITIVE, 250, "steps between evaluations and checkpoints", True),
+        "eval_batches": Setting(POSITIVE, 20, "the most batches in an evaluation", True),
+        "final_eval_tokens": Setting(COUNT, 2_000_000, "the most in the last; 0 for all", True),
+        "sample_tokens": Setting(COUNT, 300, "the length of the closing sample", True),
+    },
+}
+SETTINGS = {name: setting for group in GROUPS.values() for name, setting in group.items()}
+DEFAULTS = {name: setting.default for name, setting in SETTINGS.items()}
+DEFAULTS |= {"data": None, "device": "auto", "dtype": "auto"}
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Every flag is `None` unless it is given."""
+    groups = {title: parser.add_argument_group(title) for title in GROUPS}
+    groups["text"].add_argument(
+        "--data",
+        type=Path,
+        nargs="+",
+        action="extend",
+        metavar="PATH",
+        help="text files or folders, read in order (default: Python's own language reference)",
+    )
+    add_placement(groups["running"], None)
+    for title, settings in GROUPS.items():
+        for name, (kind, default, text, _) in settings.items():
+            if name in PRESETS["tiny"]:
+                text += f" ({', '.join(f'{key}: {each[name]}' for key, each in PRESETS.items())})"
+            elif default is not None and kind is not bool:
+                text += f" (default: {default})"
+            groups[title].add_argument(flag_of(name), help=text, **_parsing(kind))
+
+
+def _parsing(kind: Any) -> dict[str, Any]:
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if isinstance(kind, tuple):
+        return {"choices": kind}
+    return {"type": kind, "metavar": {POSITIVE: "N", COUNT: "N", str: "NAME"}.get(kind, "X")}
+
+
+def given_in(options: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in DEFAULTS if (value := getattr(options, name)) is not None}
+
+
+def for_new_run(given: dict[str, Any], pretrained: dict[str, Any] | None) -> argparse.Namespace:
+    """`pretrained` is the config of the model to start from."""
+    values = DEFAULTS | PRESETS[given.get("preset", "tiny")]
+    if pretrained is not None:
+        own = {
+            name: pretrained.get(name) for name in ("arch", "layers", "heads", "kv_heads", "width")
+        }
+        _check_same(given, own, f"{given['init_from']} has")
+        if "tokenizer" in given:
+            raise ArgumentError("--init-from brings its own tokenizer; leave --tokenizer out")
+        if given.get("context", 0) > pretrained["context"]:
+            raise ArgumentError(
+                f"--context {given['context']} is past the model's own, {pretrained['context']}"
+            )
+        values |= own | {
+            "context": min(values["context"], pretrained["context"]),
+            "dropout": pretrained["dropout"],
+            "lr": FINE_TUNING_LR,
+            "warmup": min(values["warmup"], given.get("steps", values["steps"]) // 10),
+        }
+    values |= given
+    if values["min_lr"] is None:
+        values["min_lr"] = values["lr"] / 10
+    return _checked(argparse.Namespace(**values))
+
+
+def for_resumed_run(given: dict[str, Any], stored: dict[str, Any]) -> argparse.Namespace:
+    values = DEFAULTS | stored | {"debug": False}
+    fixed = {name: values[name] for name, setting in SETTINGS.items() if not setting.is_free}
+    _check_same(given, fixed, "a resumed run keeps its settings, and this one has")
+    return _checked(argparse.Namespace(**values | given))
+
+
+def _check_same(given: dict[str, Any], fixed: dict[str, Any], reason: str) -> None:
+    for name, value in fixed.items():
+        if given.get(name, value) != value:
+            raise ArgumentError(f"{flag_of(name)} {given[name]} cannot be used: {reason} {value}")
+
+
+def _checked(settings: argparse.Namespace) -> argparse.Namespace:
+    if settings.min_lr > settings.lr:
+        raise ArgumentError(f"--min-lr {settings.min_lr} is above --lr {settings.lr}")
+    if settings.width % settings.heads:
+        raise ArgumentError(f"--heads {settings.heads} does not divide --width {settings.width}")
+    if settings.kv_heads is not None and settings.arch != "llama":
+        raise ArgumentError("--kv-heads needs --arch llama")
+    if settings.accumulate > settings.batch:
+        raise ArgumentError(
+            f"--accumulate {settings.accumulate} is more parts than --batch {settings.batch} has "
+            "sequences; --batch is the size of a whole update"
+        )
+    return settings

@@ -1,0 +1,111 @@
+"""Checkpoints: safetensors files with a format version. docs/checkpoints.md has the format."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from minitorch_ut import files
+from minitorch_ut.core import tracing
+from minitorch_ut.core.module import Module
+from minitorch_ut.errors import ArgumentError, DTypeError, FileError
+
+FORMAT, VERSION = "minitorch_ut", 1
+# Starts the names of a run's other tensors, which are no part of its model.
+TRAINING = "training/"
+# The checkpoints in a run's folder.
+LATEST, BEST = "latest.safetensors", "best.safetensors"
+
+Arrays = dict[str, NDArray[Any]]
+
+
+class Checkpoint(NamedTuple):
+    tensors: Arrays
+    # Whatever JSON holds, by name.
+    notes: dict[str, Any]
+
+
+def save(model: Any, path: str | os.PathLike[str]) -> None:
+    """Write the state of a module or an optimizer. `path` is replaced whole, or not at all."""
+    _check_owner("save", model)
+    # Not `state_dict`, which would copy everything on the device first.
+    write(Path(path), model._tensors() if isinstance(model, Module) else model._named_state(), {})
+
+
+def load(model: Any, path: str | os.PathLike[str]) -> None:
+    """Set a module or an optimizer from a file of `save`, or a module from a run's checkpoint.
+
+    It keeps its device and precision. A mismatch lists every name at fault, and changes nothing.
+    """
+    _check_owner("load", model)
+    tensors = read(Path(path), is_of_model).tensors
+    try:
+        model.load_state_dict(tensors)
+    except ArgumentError as error:
+        raise FileError(f"{path}: {error}") from None
+
+
+def is_of_model(name: str) -> bool:
+    return not name.startswith(TRAINING)
+
+
+def _check_owner(op: str, model: Any) -> None:
+    tracing.forbid(f"mt.{op}")
+    if not (isinstance(model, Module) or hasattr(model, "_named_state")):
+        raise DTypeError(
+            f"mt.{op} takes a module or an optimizer, and then a path; got {type(model).__name__}"
+        )
+
+
+def write(path: Path, tensors: Mapping[str, Any], notes: dict[str, Any]) -> None:
+    metadata = {name: json.dumps(value) for name, value in notes.items()}
+    write_safetensors(path, tensors, metadata | {"format": FORMAT, "format_version": str(VERSION)})
+
+
+def read(path: Path, wanted: Callable[[str], bool] = lambda _: True) -> Checkpoint:
+    with open_safetensors(path) as file:
+        metadata = dict(file.metadata() or {})
+        if metadata.pop("format", None) != FORMAT:
+            raise FileError(
+                f"{path} was not written by minitorch_ut; for a Hugging Face model, give its "
+                "folder to models.from_pretrained"
+            )
+        if (version := metadata.pop("format_version", None)) != str(VERSION):
+            raise FileError(
+                f"{path} has format version {version}, and this release reads version {VERSION}; "
+                "upgrade minitorch_ut"
+            )
+        notes = {name: json.loads(text) for name, text in metadata.items()}
+        names = filter(wanted, file.keys())
+        return Checkpoint({name: file.get_tensor(name) for name in names}, notes)
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str, str]) -> None:
+    # The library writes an array's memory as it lies, whatever its strides.
+    packed = {name: np.asarray(x, order="C") for name, x in tensors.items()}
+    with files.replacing(path) as draft:
+        try:
+            safetensors.numpy.save_file(packed, draft, metadata)
+        except safetensors.SafetensorError as error:
+            raise FileError(f"cannot write {path}: {error}") from None
+
+
+@contextmanager
+def open_safetensors(path: Path) -> Iterator[Any]:
+    with files.explained("read", path):
+        # The library's own errors for a missing file or a folder do not say which it is.
+        path.open("rb").close()
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                yield file
+        except (safetensors.SafetensorError, json.JSONDecodeError) as error:
+            raise FileError(
+                f"{path} is cut short, damaged, or not a safetensors file ({error})"
+            ) from None

@@ -1,0 +1,40 @@
+"""The table of `Layer.summary`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from minitorch_ut.core import modes, observers
+from minitorch_ut.core.calls import tensors_in
+from minitorch_ut.core.layer import Frame, Layer
+from minitorch_ut.core.snapshot import Snapshot, side_state
+from minitorch_ut.core.tables import format_table
+
+
+def summarize(model: Layer, inputs: tuple[Any, ...], options: dict[str, Any]) -> str:
+    names = {id(member): name for name, member in model._members()}
+    rows = [["layer", "kind", "output", "parameters", "fused with it"]]
+
+    def observe(frame: Frame, call: Callable[[], Any], _: Any, given: dict[str, Any]) -> Any:
+        layer = frame.layer
+        count = f"{sum(x.size for x in layer.parameters()):,}"
+        row = [names.get(id(layer)) or "-", type(layer).__name__, "", count, _fused(given)]
+        rows.append(row)
+        outputs = call()
+        row[2] = ", ".join(str(x.shape) for x in tensors_in(outputs))
+        return outputs
+
+    with observers.observing("summary", observe), modes.no_grad():
+        before = Snapshot(side_state(model, inputs))
+        try:
+            model(*inputs, **options)
+        finally:
+            before.keep_changed().restore()
+    total = sum(x.size for x in model.parameters())
+    trained = sum(x.size for x in model.parameters() if not x.frozen)
+    return f"{format_table(rows, right=[3])}\n{total:,} parameters, {trained:,} of them trained"
+
+
+def _fused(options: dict[str, Any]) -> str:
+    """What a container handed to the layer, by its private options."""
+    residual = "residual" if options.get("_residual") is not None else None
+    return ", ".join(filter(None, [options.get("_activation"), residual]))

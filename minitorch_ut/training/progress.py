@@ -1,0 +1,37 @@
+"""The bar that training shows."""
+
+import time
+
+from tqdm import tqdm
+
+from minitorch_ut.core.tensor import Tensor
+
+# Reading the loss makes the host wait for the device, so the bar does it only this often.
+SECONDS_BETWEEN_READS = 0.25
+
+
+class Progress:
+    """The bar. Its tokens/s leaves out the evaluations."""
+
+    def __init__(self, done: int, steps: int, tokens_per_step: int) -> None:
+        self.bar = tqdm(initial=done, total=steps, unit="step", dynamic_ncols=True)
+        self.tokens_per_step = tokens_per_step
+        self.restart_clock()
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.bar.close()
+
+    def restart_clock(self) -> None:
+        self.read_at, self.unread_steps = time.perf_counter(), 0
+
+    def advance(self, loss: Tensor, now: bool) -> None:
+        self.unread_steps += 1
+        if now or time.perf_counter() - self.read_at > SECONDS_BETWEEN_READS:
+            value = loss.item()
+            speed = self.unread_steps * self.tokens_per_step / (time.perf_counter() - self.read_at)
+            self.bar.set_postfix_str(f"loss {value:.3f}, {speed:,.0f} tokens/s", refresh=False)
+            self.bar.update(self.unread_steps)
+            self.restart_clock()

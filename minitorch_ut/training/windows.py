@@ -1,0 +1,41 @@
+"""Batches of inputs and targets from a corpus. Both are [rows, context]."""
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minitorch_ut.training.corpus import Corpus, Tokens
+
+IGNORED = -100
+
+Batch: TypeAlias = tuple[NDArray[np.int32], NDArray[np.int32]]
+
+
+def random_starts(
+    tokens: Tokens, count: int, context: int, generator: np.random.Generator
+) -> NDArray[Any]:
+    return generator.integers(len(tokens) - context, size=count)
+
+
+def even_starts(tokens: Tokens, context: int, limit: int | None) -> NDArray[Any]:
+    """Every token but the first as a target, once; or `limit` of those windows, evenly spread."""
+    count = -(-(len(tokens) - 1) // context)
+    if limit is None or count <= limit:
+        return np.arange(count) * context
+    return np.linspace(0, count - 1, limit).astype(int) * context
+
+
+def batches(
+    corpus: Corpus, part: Tokens, starts: NDArray[Any], rows: int, context: int
+) -> Iterator[Batch]:
+    """All have one shape: what lies past the end has the target `IGNORED`."""
+    for first in range(0, len(starts), rows):
+        inputs = np.zeros((rows, context), np.int32)
+        targets = np.full((rows, context), IGNORED, np.int32)
+        for row, start in enumerate(starts[first : first + rows].tolist()):
+            window = corpus.window(part, start, context + 1)
+            length = len(window) - 1
+            inputs[row, :length], targets[row, :length] = window[:-1], window[1:]
+        yield inputs, targets

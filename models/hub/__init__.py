@@ -1,0 +1,1 @@
+"""Hugging Face's files: finding them, and translating configs and weights both ways."""

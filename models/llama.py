@@ -1,0 +1,85 @@
+"""Llama's architecture."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from minitorch_ut.core.ops.checks import check_sizes
+from minitorch_ut.layers import (
+    Dropout,
+    Embedding,
+    Linear,
+    MultiHeadAttention,
+    Residual,
+    RMSNorm,
+    Sequential,
+    SwiGLU,
+    TiedHead,
+)
+from minitorch_ut.layers.attention import check_heads
+from minitorch_ut.models.language import Sizes, initialize
+
+
+@dataclass(frozen=True)
+class LlamaConfig(Sizes):
+    """Left at 0, `kv_heads` becomes `heads`, and `hidden` 8/3 of `width`, rounded up to 32."""
+
+    _: KW_ONLY
+    kv_heads: int = 0
+    hidden: int = 0
+    rotary_base: float = 10000.0
+    eps: float = 1e-5
+    # Whether the head shares the embedding's weight.
+    tied: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "kv_heads", self.kv_heads or self.heads)
+        object.__setattr__(self, "hidden", self.hidden or -(-self.width // 12) * 32)
+        check_sizes("LlamaConfig", hidden=self.hidden)
+        check_heads("LlamaConfig", self.width, self.heads, self.kv_heads, self.rotary_base)
+
+
+class Llama(Sequential):
+    """Ids [batch, length] to the next token's logits [batch, length, vocab_size]."""
+
+    def __init__(self, config: LlamaConfig) -> None:
+        tokens = Embedding(config.vocab_size, config.width)
+        super().__init__(
+            {
+                "tokens": tokens,  # [batch, length, width] from here to the head
+                "dropout": Dropout(config.dropout),
+                "blocks": Sequential(*[_block(config) for _ in range(config.layers)]),
+                "norm": RMSNorm(config.width, config.eps),
+                "head": TiedHead(tokens)
+                if config.tied
+                else Linear(config.width, config.vocab_size, bias=False),
+            }
+        )
+        self.config = config
+        initialize(self, config.layers)
+
+
+def _block(config: LlamaConfig) -> Sequential:
+    width, dropout = config.width, config.dropout
+    attention = {
+        "norm": RMSNorm(width, config.eps),
+        "heads": MultiHeadAttention(
+            width,
+            config.heads,
+            causal=True,
+            dropout=dropout,
+            bias=False,
+            kv_heads=config.kv_heads,
+            rotary_base=config.rotary_base,
+        ),
+        "dropout": Dropout(dropout),
+    }
+    mlp = {
+        "norm": RMSNorm(width, config.eps),
+        "up": Linear(width, 2 * config.hidden, bias=False),  # the gates, then the values
+        "swiglu": SwiGLU(),
+        "down": Linear(config.hidden, width, bias=False),
+        "dropout": Dropout(dropout),
+    }
+    return Sequential(
+        {"attention": Residual(Sequential(attention)), "mlp": Residual(Sequential(mlp))}
+    )
