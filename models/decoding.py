@@ -65,5 +65,5 @@ class CachedDecoder:
                 raise ArgumentError(
                     f"CachedDecoder: {name} did not get the option `cache`; pass it on in forward"
                 )
-        cache.start += ids.shape[1]
+        cache.start.assign(cache.start + ids.shape[1])
         return logits

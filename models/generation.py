@@ -27,7 +27,7 @@ def generate(
     The options are those of `generate_tokens`.
     """
     ids = tokenizer.encode_prompt(prompt)
-    defaults = {"stop": tokenizer.stop_ids, "vocab_size": tokenizer.vocab_size}
+    defaults: dict[str, Any] = {"stop": tokenizer.stop_ids, "vocab_size": tokenizer.vocab_size}
     return tokenizer.stream(generate_tokens(model, ids, max_tokens, **defaults | options), ids)
 
 

@@ -1,8 +1,12 @@
+import os
+
 import numpy as np
 import pytest
 
 import minitorch_ut as mt
 from tests.helpers import DEVICES
+
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 @pytest.fixture(params=DEVICES)
@@ -45,6 +49,14 @@ def rng():
 def replace_op(monkeypatch):
     """`monkeypatch.setattr` would leave a bound method behind, which a CPU graph cannot record."""
     return lambda backend, op, function: monkeypatch.setitem(vars(backend), op, function)
+
+
+@pytest.fixture
+def _in_a_folder_with_text(tmp_path, tmp_path_factory, monkeypatch):
+    cache = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr("minitorch_ut.files.cache_folder", lambda: cache)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.txt").write_text("the quick brown fox\n" * 50)
 
 
 @pytest.fixture(autouse=True)

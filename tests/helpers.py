@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import ml_dtypes
@@ -10,6 +11,7 @@ ROOT = Path(__file__).resolve().parent.parent
 DEVICES = [backend.device for backend in present_backends()]
 # The error allowed in any element, as a share of the largest value.
 TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "bfloat16": 2e-2}
+SMALL = "--layers 1 --heads 2 --width 16 --context 8 --batch 4 --sample-tokens 12".split()
 
 
 def normal(rng, *shape):
@@ -35,6 +37,28 @@ def gradients(module):
 
 def small_gpt(dropout=0.0, vocab_size=19):
     return mt.models.GPT(mt.models.GPTConfig(vocab_size, 8, 2, 2, 16, dropout))
+
+
+def small_llama(dropout=0.0, vocab_size=19, **options):
+    return mt.models.Llama(mt.models.LlamaConfig(vocab_size, 8, 2, 4, 16, dropout, **options))
+
+
+def scrambled(model, seed=0):
+    """With weights large enough, and biases and gains uneven enough, to show a mix-up."""
+    rng = np.random.default_rng(seed)
+    for parameter in model.parameters():
+        parameter.assign(normal(rng, *parameter.shape) / 4 + (parameter.ndim == 1) / 2)
+    return model
+
+
+def assert_same_state(first, second):
+    assert first.keys() == second.keys()
+    for name in first:
+        assert_equal(first[name], np.asarray(second[name]))
+
+
+def metrics(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
 def training_step(model, optimizer):

@@ -26,7 +26,6 @@ POSITIVE = _number(int, "a whole number from 1 to 2**31", lambda value: 1 <= val
 COUNT = _number(int, "a whole number from 0 to 2**63 - 1", lambda value: 0 <= value < 2**63)
 AMOUNT = _number(float, "a number of 0 or more", lambda value: 0 <= value < math.inf)
 FRACTION = _number(float, "a number from 0 up to, and without, 1", lambda value: 0 <= value < 1)
-
 SHARE = _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
 
 

@@ -118,9 +118,8 @@ def _introduce(job: Job, folder: Path, is_resumed: bool) -> None:
     backend = parameters[0]._backend
     source = ", ".join(map(str, job.settings.data or ["the Python language reference"]))
     print(f"device: {backend.device} ({backend.hardware()}), precision: {parameters[0].dtype}")
-    print(
-        f"data: {printable(source)}: {len(corpus.train):,} tokens, {len(corpus.held_out):,} held out"
-    )
+    sizes = f"{len(corpus.train):,} tokens, {len(corpus.held_out):,} held out"
+    print(f"data: {printable(source)}: {sizes}")
     print(f"model: {job.settings.arch}, {sum(x.size for x in parameters):,} parameters")
     print(f"results: {printable(str(folder))}")
     if 0 < (limit := job.settings.final_eval_tokens) < len(corpus.held_out):
@@ -143,6 +142,7 @@ def _train(job: Job, results: runs.Run) -> bool:
                 tqdm.write("step {}: train loss {:.4f}, held-out loss {:.4f}".format(*metrics))
     except Stopped:
         results.save()
+        results.draw()
         return False
     last, best = trainer.history[-1], min(trainer.history, key=lambda x: x.val_loss)
     print(

@@ -50,9 +50,10 @@ def read_text(path: Path, encoding: str = "utf-8") -> Iterator[str]:
                 if not raw:
                     return
     except UnicodeDecodeError as error:
+        unread = bytes(error.object)[error.start :]
         raise FileError(
-            f"{path} is not {encoding} text (byte 0x{error.object[error.start]:02X} at offset "
-            f"{offset - len(error.object) + error.start}); save it as UTF-8, or pass --encoding"
+            f"{path} is not {encoding} text (byte 0x{unread[0]:02X} at offset "
+            f"{offset - len(unread)}); save it as UTF-8, or pass --encoding"
         ) from None
     except (LookupError, UnicodeError) as error:
         raise ArgumentError(f"cannot read {path} with --encoding {encoding}: {error}") from None

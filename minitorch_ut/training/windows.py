@@ -24,7 +24,7 @@ def even_starts(tokens: Tokens, context: int, limit: int | None) -> NDArray[Any]
     count = -(-(len(tokens) - 1) // context)
     if limit is None or count <= limit:
         return np.arange(count) * context
-    return np.linspace(0, count - 1, limit).astype(int) * context
+    return np.linspace(0, count - 1, limit, dtype=np.int64) * context
 
 
 def batches(

@@ -14,9 +14,13 @@ ARCHITECTURES = ["sm_75", "sm_90"]
 # `T` stands for both float and bf16.
 INSTANCES = {
     "activations.cu": [
-        f"{name}<T, 4, {kind}>"
-        for name in ("activation", "activation_backward")
-        for kind in ("relu", "gelu", "gelu_exact")
+        *(
+            f"{name}<T, 4, {kind}>"
+            for name in ("activation", "activation_backward")
+            for kind in ("relu", "gelu", "gelu_exact")
+        ),
+        "swiglu<T, 4>",
+        "swiglu_backward<T, 4>",
     ],
     "elementwise.cu": [
         "elementwise<op_copy, 6, float, i64, T, Number, Number>",
@@ -41,9 +45,14 @@ INSTANCES = {
     "normalization.cu": [
         f"{name}<T, {shape}>"
         for name in ("layer_norm", "layer_norm_backward")
-        for shape in ("5, 1, 32", "1024, 4, 32", "8192, 4, 256")
+        for shape in ("5, 1, 32, 0", "1024, 4, 32, 1", "8192, 4, 256, 1")
     ],
     "optimizers.cu": ["square_sums", "begin_step", "sgd", "adamw"],
+    "positions.cu": [
+        "rotary<T, 4>",
+        "cached_attention<T, 64, 4, 16>",
+        "cached_attention<T, 5, 1, 8>",
+    ],
     "random.cu": [
         "next_key",
         "dropout<T, 4>",

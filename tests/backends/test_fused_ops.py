@@ -79,16 +79,38 @@ def softmax_backward(make, shape):
     return (make.values(*shape), abs(make.values(*shape)) / 64, 0.5), []
 
 
-def layer_norm(make, shape, bias):
-    width = shape[1]
-    return (make.values(*shape), make.values(width), make.values(width) if bias else None, 1e-3), []
+def swiglu(make, shape):
+    return (make.values(shape[0], 2 * shape[1]) * 4,), []
 
 
-def layer_norm_backward(make, shape, extras):
+def swiglu_backward(make, shape):
+    return (make.values(*shape), make.values(shape[0], 2 * shape[1]) * 4), []
+
+
+def layer_norm(make, shape, bias, centres=True):
+    weights = make.values(shape[1]), make.values(shape[1]) if bias else None
+    return (make.values(*shape), *weights, 1e-3, centres), []
+
+
+def layer_norm_backward(make, shape, extras, centres=True):
     inputs = make.values(*shape), make.values(*shape), make.values(shape[1])
     buffers = [make.buffer(shape[1]) if extras else None for _ in range(2)]
     residual = make.values(*shape) if extras else None
-    return (*inputs, make.buffer(shape[0], 2), residual, *buffers), buffers
+    stats = make.buffer(shape[0], 2) * np.array([centres, 1.0])
+    return (*inputs, stats, centres, residual, *buffers), buffers
+
+
+def rotary(make, shape, start, direction):
+    turns, first = make.buffer(32, shape[3]), None if start is None else make.exact(start)
+    return (make.values(*shape), turns, first, max(shape[2] - 1, 1), direction), []
+
+
+def cached_attention(make, length, heads, shared, width, start):
+    cache = [make.values(2, shared, 300, width) for _ in range(2)]
+    for part in cache:
+        part[:, :, start:] = 0
+    qkv = make.values(2, length, heads + 2 * shared, width)
+    return (qkv, *cache, make.exact(start), width**-0.5), cache
 
 
 def next_key(make, state):
@@ -156,6 +178,18 @@ CASES = [
     *[(softmax_backward, shape) for shape in MATRICES],
     *[(layer_norm, shape, flag) for shape in MATRICES for flag in (False, True)],
     *[(layer_norm_backward, shape, flag) for shape in [*MATRICES, (2500, 8)] for flag in (0, 1)],
+    *[(op, shape, 1, False) for op in (layer_norm, layer_norm_backward) for shape in MATRICES],
+    *[(op, shape) for op in (swiglu, swiglu_backward) for shape in MATRICES[:5]],
+    *[
+        (rotary, shape, *rest)
+        for shape in ((1, 1, 1, 2), (2, 7, 3, 6), (3, 19, 6, 64))
+        for rest in ((None, 1.0), (5, -1.0))
+    ],
+    *[
+        (cached_attention, *sizes, start)
+        for sizes in ((1, 1, 1, 1), (1, 4, 4, 64), (5, 6, 2, 20), (3, 2, 1, 128), (2, 2, 2, 37))
+        for start in (0, 290)
+    ],
     *[(next_key, state) for state in ([0, 0], [2**62 + 5, 2**33 + 1])],
     *[(dropout, shape, 0.3, flag) for shape in MATRICES[1:4] for flag in (False, True)],
     (dropout, (3, 5), 1.0, True),
@@ -187,7 +221,11 @@ def test_fused_ops_match_their_twins(device, dtype, case, replace_op):
     build, *options = case
 
     def run(device, dtype, misaligned=False):
-        return run_op(build.__name__, *build(Maker(device, dtype, misaligned), *options))
+        results = run_op(build.__name__, *build(Maker(device, dtype, misaligned), *options))
+        if build is cached_attention:
+            # What lies past the new tokens is never read.
+            results[1:] = [x[:, :, : options[0] + options[-1]] for x in results[1:]]
+        return results
 
     fused = run(device, dtype)
     mt.deterministic(True)
@@ -201,11 +239,11 @@ def test_fused_ops_match_their_twins(device, dtype, case, replace_op):
 
 
 @pytest.mark.parametrize(("length", "width"), [(1, 1), (13, 5), (64, 32), (131, 16), (320, 64)])
-@pytest.mark.parametrize("causal", [False, True])
-def test_fused_attention_matches_its_twin(device, dtype, length, width, causal, replace_op):
+@pytest.mark.parametrize(("causal", "shared"), [(False, 4), (True, 4), (True, 2), (False, 1)])
+def test_fused_attention_matches_its_twin(device, dtype, length, width, causal, shared, replace_op):
     make, options = Maker(device, dtype, False), AttentionOptions(0.25, causal)
-    packed, grad = make.values(2, length, 9, width), make.values(2, 3, length, width)
-    q, k, v = mt.ops.split(packed.swapaxes(1, 2), 3, axis=1)
+    packed, grad = make.values(2, length, 4 + 2 * shared, width), make.values(2, 4, length, width)
+    q, k, v = mt.ops.split(packed.swapaxes(1, 2), [4, 4 + shared], axis=1)
 
     def run():
         out, memo = dispatch.run("attention", q, k, v, None, None, options)

@@ -1,26 +1,15 @@
-import json
 import subprocess
 import sys
 
 import pytest
 
 from minitorch_ut.backends import get_backend
-from minitorch_ut.cli import selfcheck, train
+from minitorch_ut.cli import selfcheck
 from minitorch_ut.cli.main import main
 from minitorch_ut.training.loop import Trainer
-from tests.helpers import DEVICES, ROOT
+from tests.helpers import DEVICES, ROOT, SMALL, metrics
 
-SMALL = "--layers 1 --heads 2 --width 16 --context 8 --batch 4 --sample-tokens 12".split()
-
-
-@pytest.fixture(autouse=True)
-def _in_a_folder_with_text(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "text.txt").write_text("the quick brown fox\n" * 50)
-
-
-def metrics(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+pytestmark = pytest.mark.usefixtures("_in_a_folder_with_text")
 
 
 def test_training_learns_and_reports(device, dtype, tmp_path, capsys):
@@ -59,7 +48,12 @@ def test_the_seed_fixes_the_run_and_evaluating_does_not_disturb_it(tmp_path):
     ("flags", "message"),
     [
         ("--data missing.txt", "cannot read missing.txt: No such file"),
-        ("--data .", "cannot read .: Is a directory"),
+        ("--kv-heads 1", "--kv-heads needs --arch llama"),
+        ("--accumulate 5", "more parts than --batch 4"),
+        ("--resume", "--resume needs the run's folder"),
+        ("--resume .", "has no latest.safetensors to resume from"),
+        ("--init-from ./nothing", "not a folder, a checkpoint or a Hugging Face"),
+        ("--tokenizer .", "has no tokenizer.json"),
         ("--data text.txt --encoding nope", "--encoding nope"),
         ("--data text.txt --context 200", "needs 201 tokens in the held-out tenth, found 100"),
         ("--device tpu", "unknown device 'tpu'"),
@@ -117,7 +111,8 @@ def test_an_interrupt_shows_no_traceback(monkeypatch, capsys):
 
 
 def test_a_sample_cannot_command_the_terminal(monkeypatch, capsys):
-    monkeypatch.setattr(train, "sample", lambda *_: list(b"a\x1b[2J\xff\n\xc3\xa9"))
+    ids = list(b"a\x1b[2J\xff\n\xc3\xa9")
+    monkeypatch.setattr("minitorch_ut.models.generation.generate_tokens", lambda *_, **__: ids)
     main(["train", *SMALL, "--data", "text.txt", "--steps", "1"])
     assert capsys.readouterr().out.endswith("a\ufffd[2J\ufffd\né\n")
 
@@ -135,7 +130,7 @@ def test_doctor_reports_a_wrong_kernel(monkeypatch, replace_op, capsys):
     assert selfcheck.relative_error("LayerNorm", "cpu", "float32") < 1e-5
     backend = get_backend("cpu")
     right = backend.layer_norm
-    replace_op(backend, "layer_norm", lambda x, w, b, eps: right(x, w, b, 0.01))
+    replace_op(backend, "layer_norm", lambda x, w, b, eps, centres: right(x, w, b, 0.01, centres))
     assert main(["doctor"]) == 1
     assert "LayerNorm on cpu in float32: error" in capsys.readouterr().out
 

@@ -78,7 +78,7 @@ def test_a_mismatched_state_is_listed_and_loads_nothing():
     nest = Nest()
     state = nest.state_dict() | {"first.w": 9.0, "more.0.w": np.ones(2), "extra": 1}
     del state["count"]
-    expected = r"count is missing; more.0.w has shape \(2,\), expected \(\); extra is not in"
+    expected = r"count is missing; more.0.w has shape \(2,\), expected \(\); extra is extra"
     with pytest.raises(ValueError, match=expected):
         nest.load_state_dict(state)
     assert nest.first.w.item() == 1

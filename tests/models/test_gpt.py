@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import minitorch_ut as mt
-from minitorch_ut.models import GPT, GPTConfig
-from minitorch_ut.models.sampling import sample
+from minitorch_ut.models import GPT, GPTConfig, generate_tokens
 from tests.helpers import assert_close, gradients, small_gpt, training_step
 
 
@@ -48,7 +47,9 @@ def test_it_learns_and_samples_past_its_context(device, dtype):
     step = mt.capture(model, optimizer)(training_step(model, optimizer))
     ids = (np.arange(5)[:, None] + np.arange(9)) % 5
     assert [step(ids[:, :-1], ids[:, 1:]) for _ in range(60)][-1].item() < 0.1
-    assert sample(model, [0], 20, temperature=0.1, seed=0) == [i % 5 for i in range(1, 21)]
+    assert list(generate_tokens(model, [0], 20, temperature=0.1, seed=0)) == [
+        i % 5 for i in range(1, 21)
+    ]
     assert model.training
 
 
@@ -59,7 +60,7 @@ def test_sampling_never_picks_padding(device, dtype):
     model.norm.bias.assign(-10)
     model.head.weight.assign(1)
     model.head.weight[-1] = 0.5
-    assert sample(model, [0], 6, temperature=1, seed=0) == [50256] * 6
+    assert list(generate_tokens(model, [0], 6, seed=0)) == [50256] * 6
 
 
 def test_errors_name_the_path_to_the_layer():

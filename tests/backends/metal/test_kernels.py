@@ -23,6 +23,7 @@ from tests.helpers import assert_close, normal
 
 SHAPES = [(8, 8), (9, 31), (37, 64), (11, 1100), (1100, 33)]
 CASES = [
+    *[(layer_norm_backward, shape, 1, False) for shape in SHAPES[:2]],
     *[(softmax_backward, shape) for shape in SHAPES],
     *[
         (op, x, flag)

@@ -1,0 +1,188 @@
+"""A run's folder: stopping, resuming, and what survives a kill or a full disk."""
+
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from minitorch_ut.cli.main import main
+from minitorch_ut.core import checkpoint
+from minitorch_ut.models import from_pretrained
+from minitorch_ut.training import runs
+from minitorch_ut.training.loop import Trainer
+from tests.helpers import ROOT, SMALL, assert_close, assert_same_state, metrics
+
+pytestmark = pytest.mark.usefixtures("_in_a_folder_with_text")
+
+SIX_STEPS = [*SMALL, *"--data text.txt --steps 6 --eval-every 2 --warmup 2 --lr 0.01".split()]
+KILL_IN_THE_THIRD_SAVE = """
+import os, sys, safetensors.numpy as library
+from minitorch_ut.cli.main import main
+
+def save_file(tensors, path, metadata, real=library.save_file, paths=[]):
+    real(tensors, path, metadata)
+    paths.append(path)
+    if len(paths) == 3:
+        os.truncate(path, os.path.getsize(path) // 2)
+        os.kill(os.getpid(), 9)
+
+library.save_file = save_file
+main(sys.argv[1:])
+"""
+
+
+def train(flags):
+    return main(["train", *SIX_STEPS, "--device", "cpu", *flags.split()])
+
+
+def in_a_new_process(*arguments):
+    environment = os.environ | {"XDG_CACHE_HOME": os.getcwd()}
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
+    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True)
+
+
+def latest(folder):
+    return checkpoint.read(Path(folder, checkpoint.LATEST))
+
+
+def assert_same_run(first, second):
+    assert_same_state(latest(first).tensors, latest(second).tensors)
+    assert metrics(first) == metrics(second)
+
+
+@pytest.fixture
+def at_step(monkeypatch):
+    """Calls a function once, when a trainer has taken that step."""
+    actions, real = {}, Trainer._take_step
+
+    def take_step(trainer):
+        loss = real(trainer)
+        actions.pop(trainer.step, lambda: None)()
+        return loss
+
+    monkeypatch.setattr(Trainer, "_take_step", take_step)
+    return actions.__setitem__
+
+
+def test_a_new_process_resumes_bit_for_bit(device, at_step):
+    flags = f"--device {device} --dropout 0.1 --deterministic"
+    assert train(f"{flags} --out whole") == 0
+    at_step(3, lambda: signal.raise_signal(signal.SIGTERM))
+    assert train(f"{flags} --out parts") == 128 + signal.SIGTERM
+    assert in_a_new_process("-m", "minitorch_ut", "train", "--resume", "parts").returncode == 0
+    if device == "metal":
+        # MLX fuses a replay's arithmetic, and a resumed run's first step is not a replay.
+        assert_close(*([x["val_loss"] for x in metrics(name)] for name in ("whole", "parts")))
+    else:
+        assert_same_run("whole", "parts")
+
+
+@pytest.mark.parametrize("step", [2, 3, 6])
+@pytest.mark.parametrize("flags", ["--arch llama --kv-heads 1", "--accumulate 3 --recompute"])
+def test_ctrl_c_saves_first(step, flags, at_step, capsys):
+    train(f"{flags} --dropout 0.1 --out whole")
+    at_step(step, lambda: signal.raise_signal(signal.SIGINT))
+    assert train(f"{flags} --dropout 0.1 --out parts") == 130
+    assert (
+        f"step {step}; to continue, run: minitorch-ut train --resume parts"
+        in capsys.readouterr().out
+    )
+    assert main(["train", "--out", "parts", "--resume"]) == 0
+    assert_same_run("whole", "parts")
+
+
+def test_a_run_resumes_on_another_device_and_precision(device, dtype, at_step):
+    train("--out whole")
+    at_step(3, lambda: signal.raise_signal(signal.SIGINT))
+    train("--out parts")
+    assert main(["train", "--resume", "parts", "--device", device, "--dtype", dtype]) == 0
+    assert_close(*([x["val_loss"] for x in metrics(name)] for name in ("whole", "parts")), dtype)
+
+
+def test_a_kill_while_saving_keeps_the_last_checkpoint():
+    command = (
+        "-c",
+        KILL_IN_THE_THIRD_SAVE,
+        "train",
+        *SIX_STEPS,
+        "--device",
+        "cpu",
+        "--out",
+        "killed",
+    )
+    assert in_a_new_process(*command).returncode == -signal.SIGKILL
+    assert latest("killed").notes["progress"]["step"] == 2
+    assert main(["train", "--resume", "killed"]) == train("--out whole") == 0
+    assert_same_run("whole", "killed")
+    assert sorted(os.listdir("killed")) == sorted(os.listdir("whole"))
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(at_step, capsys):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    at_step(3, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1])))
+    try:
+        status = train("--out full")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1
+    assert "cannot write full/best.safetensors" in capsys.readouterr().err
+    assert latest("full").notes["progress"]["step"] == 2
+    assert main(["train", "--resume", "full"]) == train("--out whole") == 0
+    assert_same_run("whole", "full")
+
+
+def test_the_best_checkpoint_is_the_best_and_the_curve_is_drawn():
+    Path("text.txt").write_text("ab" * 450 + "cd" * 50)
+    train("--out run --steps 20 --lr 0.03")
+    best = min(metrics("run"), key=lambda x: x["val_loss"])["step"]
+    assert checkpoint.read(Path("run/best.safetensors")).notes["progress"]["step"] == best < 20
+    assert Path("run/loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_finished_run_changes_only_when_asked(capsys):
+    def stored():
+        return Path("run", checkpoint.LATEST).read_bytes()
+
+    train("--out run")
+    before = stored()
+    assert (train("--out run"), train("--out run --resume")) == (1, 0)
+    assert "this run has finished" in capsys.readouterr().out
+    assert train("--out run --overwrite --data missing") == 1
+    assert stored() == before
+    assert train("--out run --overwrite --steps 1") == 0
+    assert [line["step"] for line in metrics("run")] == [1]
+
+
+def test_resuming_refuses_other_settings_other_text_and_a_second_process(capsys):
+    def refusal(*flags):
+        assert main(["train", "--resume", "run", *flags]) == 1
+        return capsys.readouterr().err
+
+    train("--out run")
+    assert "--lr 0.5 cannot be used: a resumed run keeps its settings" in refusal("--lr", "0.5")
+    with runs.locked(Path("run")):
+        assert "another process is training in run" in refusal()
+    Path("text.txt").write_text("something else\n" * 50)
+    assert "the text is not what this run was trained on" in refusal()
+
+
+@pytest.mark.parametrize("flags", ["--accumulate 2", "--accumulate 3", "--recompute", "--debug"])
+def test_saving_memory_and_debugging_change_no_result(device, flags):
+    train(f"--device {device} --dtype float32 --out plain")
+    train(f"--device {device} --dtype float32 --out other {flags}")
+    assert_close(*([list(x.values())[1:] for x in metrics(name)] for name in ("plain", "other")))
+
+
+def test_a_version_1_run_still_opens_and_resumes():
+    """The fixture is a released format: never write it again."""
+    shutil.copytree(ROOT / "tests/fixtures/version_1", "old")
+    logits = from_pretrained("old/latest.safetensors")(np.array([[116, 104, 101]]))
+    assert_close(logits[0, :, 32], np.loadtxt("old/logits.txt"))
+    assert main(["train", "--resume", "old", "--data", "text.txt", "--device", "cpu"]) == 0
+    assert_close([x["val_loss"] for x in metrics("old")], np.loadtxt("old/losses.txt"))
