@@ -1,26 +1,19 @@
 """Time our training step beside PyTorch eager, torch.compile and JAX."""
 
 import argparse
-import json
 import math
-import os
-import statistics
-import subprocess
 import sys
-import tempfile
-import time
 from importlib import metadata
-from pathlib import Path
 
-from benchmarks.worker import MARK
+from benchmarks.contestant import OURS, Contestant, take_turns
 from benchmarks.workloads import WORKLOADS
 from minitorch_ut.backends import get_backend
 
-OURS = "minitorch_ut"
 # The module and the mode of each.
 CONTESTANTS = {
     OURS: ("ours", "captured"),
     "uncaptured": ("ours", "uncaptured"),
+    "deterministic": ("ours", "deterministic"),
     "torch-eager": ("torch_peer", "eager"),
     "torch-compile": ("torch_peer", "compile"),
     "jax": ("jax_peer", "jit"),
@@ -30,72 +23,31 @@ PEERS = ["torch-eager", "torch-compile", "jax"]
 METAL_PEERS = PEERS[:2]
 DEFAULT_WORKLOADS = {"cpu": ["tiny"], "metal": ["tiny", "small"], "cuda": list(WORKLOADS)}
 WARM_UP_STEPS = 9
-# A turn is as many steps as ours takes in this time.
-SECONDS_PER_TURN = 0.15
 # Everyone starts from weights of one distribution, so their early losses must be this close.
 LOSS_TOLERANCE = 0.02
 
 
-class Contestant:
+class Learner(Contestant):
     def __init__(self, name: str, workload: str, device: str) -> None:
-        self.name, self.workload, self.peak, self.turns = name, workload, 0, []
-        self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        # JAX would otherwise take most of the GPU from the others.
-        environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        started = time.perf_counter()
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.worker", *CONTESTANTS[name], workload, device],
-            cwd=Path(__file__).parent.parent,
-            env=environment,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.errors,
-            text=True,
-        )
-        self.run(1)
-        self.start_up, self.first_loss = time.perf_counter() - started, self.loss
+        super().__init__(name, *CONTESTANTS[name], workload, device)
+        self.first_loss = self.result
         self.run(WARM_UP_STEPS)
-        self.early_loss = self.loss
+        self.early_loss = self.result
 
-    def run(self, steps: int) -> float:
-        """Seconds for each step."""
-        print(steps, file=self.process.stdin, flush=True)
-        for line in self.process.stdout:
-            if line.startswith(MARK):
-                result = json.loads(line.removeprefix(MARK))
-                self.loss, self.peak = result["loss"], max(self.peak, result["peak"])
-                return result["seconds"]
-        self.errors.seek(0)
-        sys.exit(f"{self.name} failed on {self.workload}:\n{self.errors.read()[-2000:]}")
-
-    def stop(self) -> None:
-        self.process.communicate()
-        self.errors.close()
-
-    def learned_like(self, ours: "Contestant") -> bool:
+    def learned_like(self, ours: "Learner") -> bool:
         """A run whose values are NaN or zero is faster, and must not count."""
         close = math.isclose(self.early_loss, ours.early_loss, rel_tol=LOSS_TOLERANCE)
-        return close and 0 <= self.loss < self.early_loss < self.first_loss
+        return close and 0 <= self.result < self.early_loss < self.first_loss
 
 
 def compare(workload: str, names: list[str], device: str, turns: int) -> bool:
-    """Everyone starts alone, and then they take turns, so that a noisy machine slows all alike."""
-    everyone = [Contestant(name, workload, device) for name in names]
+    everyone = [Learner(name, workload, device) for name in names]
     ours = everyone[0]
-    paces = [each.run(2) for each in everyone]
-    steps = max(2, round(SECONDS_PER_TURN / paces[0]))
-    for _ in range(turns):
-        for each in everyone:
-            # Lets the last one's spinning threads go to sleep.
-            time.sleep(0.1)
-            each.turns.append(each.run(steps))
+    take_turns(everyone, turns)
     for each in everyone:
-        each.stop()
-        ratios = [theirs / own for theirs, own in zip(each.turns, ours.turns, strict=True)]
-        low, middle, high = statistics.quantiles(ratios)
         print(
-            f"| {workload} | {each.name} | {statistics.median(each.turns) * 1e3:.3f} "
-            f"| {middle:.2f} ({low:.2f}-{high:.2f}) | {each.start_up:.1f} | {each.peak >> 20:,} "
+            f"| {workload} | {each.name} | {each.milliseconds:.3f} | {each.ratio_to(ours)} "
+            f"| {each.start_up:.1f} | {each.peak >> 20:,} "
             f"| {each.early_loss:.3f}{'' if each.learned_like(ours) else ' WRONG'} |",
             flush=True,
         )

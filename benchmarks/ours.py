@@ -7,6 +7,7 @@ from minitorch_ut.backends import get_backend
 
 def build(work: Workload, device: str, mode: str) -> Runner:
     mt.seed(0)
+    mt.deterministic(mode == "deterministic")
     config = mt.models.GPTConfig(work.vocab_size, work.context, work.layers, work.heads, work.width)
     model = mt.models.GPT(config).to(device, get_backend(device).training_dtype)
     optimizer = mt.AdamW(model.parameters(), LR, weight_decay=WEIGHT_DECAY, clip_norm=CLIP_NORM)

@@ -18,17 +18,16 @@ def peak_resident_bytes() -> int:
 
 
 def main(module: str, mode: str, workload: str, device: str) -> None:
-    runner = importlib.import_module(f"benchmarks.{module}").build(
-        WORKLOADS[workload], device, mode
-    )
+    build = importlib.import_module(f"benchmarks.{module}").build
+    runner = build(WORKLOADS.get(workload, workload), device, mode)
     for line in sys.stdin:
         count, started = int(line), time.perf_counter()
         for _ in range(count):
-            loss = runner.step()
-        loss = float(loss)
+            result = runner.step()
+        result = runner.read(result)
         seconds = (time.perf_counter() - started) / count
         peak = peak_resident_bytes() if device == "cpu" else runner.peak_bytes()
-        print(MARK + json.dumps({"seconds": seconds, "loss": loss, "peak": peak}), flush=True)
+        print(MARK + json.dumps({"seconds": seconds, "result": result, "peak": peak}), flush=True)
 
 
 if __name__ == "__main__":

@@ -23,10 +23,11 @@ class Workload(NamedTuple):
 
 
 class Runner(NamedTuple):
-    # Queues one step and gives its loss, which `float` waits for.
+    # Queues one step and gives its result, which `read` waits for.
     step: Callable[[], Any]
     # The most GPU memory so far.
     peak_bytes: Callable[[], int]
+    read: Callable[[Any], Any] = float
 
 
 WORKLOADS = {
