@@ -39,8 +39,10 @@ class PositionOps(AttentionOps):
         new, heads = qkv.swapaxes(1, 2), qkv.shape[2] - 2 * shared
         offsets = xp.arange(capacity) - start
         rows, is_old = xp.clip(offsets, 0, length - 1), (offsets < 0)[:, None]
-        keys = xp.where(is_old, keys, xp.take(new[:, heads:-shared], rows, axis=2))
-        values = xp.where(is_old, values, xp.take(new[:, -shared:], rows, axis=2))
+        keys, values = (
+            self.cast(xp.where(is_old, old, xp.take(part, rows, axis=2)), self.dtype_of(qkv))
+            for old, part in ((keys, new[:, heads:-shared]), (values, new[:, -shared:]))
+        )
         allow = (offsets <= xp.arange(length)[:, None])[None, None]
         out, _ = self.attention(new[:, :heads], keys, values, allow, None, AttentionOptions(scale))
         return out, keys, values

@@ -42,7 +42,7 @@ def read_text(path: Path, encoding: str = "utf-8") -> Iterator[str]:
         with files.explained("read", path), path.open(encoding=encoding) as file:
             decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
             while True:
-                raw = file.buffer.read(PIECE_BYTES)
+                raw = bytes(file.buffer.read(PIECE_BYTES))
                 offset += len(raw)
                 text = decoder.decode(raw, final=not raw)
                 yield text.removeprefix("\N{BYTE ORDER MARK}") if at_start else text

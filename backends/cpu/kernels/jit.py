@@ -1,9 +1,11 @@
 """How kernels are compiled, and how their work is shared among threads."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numba
+from numba.core.compiler import Compiler
 from numpy.typing import NDArray
 
 Floats: TypeAlias = NDArray[Any]
@@ -16,9 +18,34 @@ FAST_MATH = {"reassoc", "contract", "nsz"}
 ELEMENTS_PER_WORKER = 8192
 
 
+class SelfContained(Compiler):  # type: ignore[misc]
+    """Makes each kernel call its own copies of its helpers, as it does when loaded from the cache.
+
+    A fresh kernel would otherwise call their first copies, which were optimised once less and may
+    round differently. The first run on a machine could then not be resumed bit for bit.
+    """
+
+    def compile_extra(self, function: Kernel) -> Any:
+        codegen = self.state.targetctx.codegen()
+        library = self.state.library = codegen.create_library(function.__qualname__)
+        library.enable_object_caching()
+        optimize = library._optimize_final_module
+
+        def optimize_and_rename_helpers() -> None:
+            optimize()
+            defined = [x for x in library._final_module.functions if not x.is_declaration]
+            owner = next(x.name for x in defined if x.linkage.name == "external")
+            for helper in defined:
+                if helper.linkage.name.endswith("_odr") and not helper.name.startswith("NRT_"):
+                    helper.name += f".{zlib.crc32(owner.encode()):x}"
+
+        library._optimize_final_module = optimize_and_rename_helpers
+        return super().compile_extra(function)
+
+
 def _jit(*signature: str, **options: Any) -> Callable[[Kernel], Kernel]:
     decorator: Callable[[Kernel], Kernel] = numba.njit(
-        *signature, cache=True, error_model="numpy", **options
+        *signature, cache=True, error_model="numpy", pipeline_class=SelfContained, **options
     )
     return decorator
 
