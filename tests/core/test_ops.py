@@ -169,7 +169,7 @@ def test_transposed_and_batched_matmuls_copy_nothing(device, dtype, rng, monkeyp
     a = normal(rng, 2, 16, 3, 8)
     heads = mt.tensor(a, dtype, device).swapaxes(1, 2)
     with monkeypatch.context() as patch:
-        patch.setattr(heads._backend, "copy", lambda *_: pytest.fail("copied"))
+        patch.setitem(vars(heads._backend), "copy", lambda *_: pytest.fail("copied"))
         scores, gram = heads @ heads.swapaxes(2, 3), heads[0, 0].T @ heads[0, 0]
     assert_close(scores, np.einsum("bqhd,bkhd->bhqk", a, a), dtype)
     assert_close(gram, a[0, :, 0].T @ a[0, :, 0], dtype)
