@@ -26,7 +26,8 @@ def test_train_transformer(monkeypatch, capsys):
 @pytest.mark.parametrize(
     "path", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda x: x.name
 )
-def test_the_docs_run_and_their_links_lead_somewhere(path):
+def test_the_docs_run_and_their_links_lead_somewhere(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     text, names = path.read_text(), {}
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(compile(block, path.name, "exec"), names)
