@@ -9,22 +9,48 @@ class AttentionOptions(NamedTuple):
     dropout: float = 0.0
 
 
+class Window(NamedTuple):
+    """How a convolution or a pooling slides over an image. Each field is (down, across)."""
+
+    kernel: tuple[int, int]
+    stride: tuple[int, int]
+    # Before the first element. After the last, there is as much as `out` needs.
+    padding: tuple[int, int]
+    dilation: tuple[int, int]
+    out: tuple[int, int]
+
+    @property
+    def taps(self) -> int:
+        return self.kernel[0] * self.kernel[1]
+
+    def reach(self, axis: int) -> int:
+        """The length, with padding, that the windows cover."""
+        last_start = (self.out[axis] - 1) * self.stride[axis]
+        return last_start + (self.kernel[axis] - 1) * self.dilation[axis] + 1
+
+
 class SgdOptions(NamedTuple):
-    """`lr_scale` is the group's share of the learning rate; `clip_norm` is infinite for none."""
+    """`lr_scale` is the group's share of the learning rate; the clips are infinite for none."""
 
     lr_scale: float
     clip_norm: float
+    clip_value: float
     momentum: float
     weight_decay: float
+    # 1 for Nesterov's form, else 0.
+    nesterov: float
 
 
 class AdamWOptions(NamedTuple):
     lr_scale: float
     clip_norm: float
+    clip_value: float
     beta1: float
     beta2: float
     eps: float
     weight_decay: float
+    # Adam's decay, which joins the gradient.
+    penalty: float
 
 
 def dropout_threshold(p: float) -> int:

@@ -21,7 +21,11 @@ CONTESTANTS = {
 PEERS = ["torch-eager", "torch-compile", "jax"]
 # They run on PyTorch's MPS device. JAX has no Metal back end of its own.
 METAL_PEERS = PEERS[:2]
-DEFAULT_WORKLOADS = {"cpu": ["tiny"], "metal": ["tiny", "small"], "cuda": list(WORKLOADS)}
+DEFAULT_WORKLOADS = {
+    "cpu": ["tiny", "mlp", "cnn"],
+    "metal": ["tiny", "small", "mlp", "cnn"],
+    "cuda": list(WORKLOADS),
+}
 WARM_UP_STEPS = 9
 # Everyone starts from weights of one distribution, so their early losses must be this close.
 LOSS_TOLERANCE = 0.02
@@ -78,7 +82,7 @@ def main() -> None:
     passed = True
     for workload in options.workloads or DEFAULT_WORKLOADS[backend.device]:
         # The ragged vocabulary is a test of our padding; the peers get the size that suits them.
-        against = [] if WORKLOADS[workload].vocab_size % 8 else options.against
+        against = [] if workload == "gpt2-50257" else options.against
         passed &= compare(workload, [OURS, *against], backend.device, options.turns)
     if not passed:
         sys.exit("a loss was wrong, so these times do not count")

@@ -1,12 +1,22 @@
 """The step in PyTorch, with its fused attention and optimizer."""
 
+import itertools
 import math
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.workloads import CLIP_NORM, INITIAL_STD, LR, WEIGHT_DECAY, Runner, Workload
+from benchmarks.workloads import (
+    CLIP_NORM,
+    INITIAL_STD,
+    LR,
+    WEIGHT_DECAY,
+    Classifier,
+    Language,
+    Runner,
+    Workload,
+)
 
 STEPS_BEFORE_GRAPH = 3
 
@@ -28,7 +38,7 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, work: Workload) -> None:
+    def __init__(self, work: Language) -> None:
         super().__init__()
         self.tokens = nn.Parameter(torch.empty(work.vocab_size, work.width))
         self.positions = nn.Parameter(torch.empty(work.context, work.width))
@@ -51,12 +61,28 @@ class GPT(nn.Module):
         return functional.cross_entropy(self.logits(ids).flatten(0, 1), targets.flatten())
 
 
+class Network(nn.Sequential):
+    def __init__(self, work: Classifier) -> None:
+        super().__init__()
+        for channels in work.convolutions:
+            self.extend([nn.Conv2d(*channels, 3, padding=1), nn.ReLU(True), nn.MaxPool2d(2)])
+        self.append(nn.Flatten())
+        for sizes in itertools.pairwise(work.sizes[:-1]):
+            self.extend([nn.Linear(*sizes), nn.ReLU(True)])
+        self.append(nn.Linear(*work.sizes[-2:])).to(memory_format=torch.channels_last)
+
+    def forward(self, x: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return functional.cross_entropy(super().forward(x), targets)
+
+
 def build(work: Workload, device: str, mode: str) -> Runner:
     torch.manual_seed(0)
     on_cuda, compiled = device == "cuda", mode == "compile"
     peak_bytes = torch.cuda.max_memory_allocated if on_cuda else torch.mps.driver_allocated_memory
     device = "mps" if device == "metal" else device
-    model = GPT(work).to(device)
+    torch.backends.cudnn.benchmark = True
+    torch.set_flush_denormal(True)
+    model = (GPT if isinstance(work, Language) else Network)(work).to(device)
     optimizer = torch.optim.AdamW(
         model.parameters(),
         LR,
@@ -66,6 +92,7 @@ def build(work: Workload, device: str, mode: str) -> Runner:
     )
     loss_of = torch.compile(model) if compiled else model
     x, y = (torch.as_tensor(ids, device=device) for ids in work.data())
+    x = x.bfloat16() if on_cuda and x.is_floating_point() else x
 
     def step() -> torch.Tensor:
         optimizer.zero_grad()

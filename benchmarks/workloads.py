@@ -1,5 +1,6 @@
-"""What is timed: forward, cross-entropy, backward, clipping and AdamW on GPT-2's architecture."""
+"""What is timed: forward, cross-entropy, backward, clipping and AdamW."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +9,9 @@ import numpy as np
 LR, WEIGHT_DECAY, CLIP_NORM, INITIAL_STD = 1e-4, 0.01, 1.0, 0.02
 
 
-class Workload(NamedTuple):
+class Language(NamedTuple):
+    """GPT-2's architecture."""
+
     layers: int
     heads: int
     width: int
@@ -22,6 +25,27 @@ class Workload(NamedTuple):
         return ids[0], ids[1]
 
 
+class Classifier(NamedTuple):
+    """For each of `channels`, a 3 x 3 convolution, ReLU and 2 x 2 max pooling; then an MLP."""
+
+    example_shape: tuple[int, ...]
+    channels: tuple[int, ...]
+    sizes: tuple[int, ...]
+    batch: int
+
+    @property
+    def convolutions(self) -> list[tuple[int, int]]:
+        return list(itertools.pairwise((self.example_shape[0], *self.channels)))
+
+    def data(self) -> tuple[np.ndarray, np.ndarray]:
+        generator = np.random.default_rng(0)
+        x = generator.standard_normal((self.batch, *self.example_shape), np.float32)
+        return x, generator.integers(self.sizes[-1], size=self.batch)
+
+
+Workload = Language | Classifier
+
+
 class Runner(NamedTuple):
     # Queues one step and gives its result, which `read` waits for.
     step: Callable[[], Any]
@@ -31,8 +55,10 @@ class Runner(NamedTuple):
 
 
 WORKLOADS = {
-    "tiny": Workload(4, 4, 128, 64, 12, 256),
-    "small": Workload(6, 6, 384, 256, 64, 256),
-    "gpt2": Workload(12, 12, 768, 1024, 16, 50304),
-    "gpt2-50257": Workload(12, 12, 768, 1024, 16, 50257),
+    "tiny": Language(4, 4, 128, 64, 12, 256),
+    "small": Language(6, 6, 384, 256, 64, 256),
+    "gpt2": Language(12, 12, 768, 1024, 16, 50304),
+    "gpt2-50257": Language(12, 12, 768, 1024, 16, 50257),
+    "mlp": Classifier((784,), (), (784, 256, 256, 10), 128),
+    "cnn": Classifier((1, 28, 28), (32, 64), (64 * 7 * 7, 128, 10), 128),
 }

@@ -2,31 +2,37 @@
 
 from minitorch_ut import ops
 from minitorch_ut.core.layer import Layer
-from minitorch_ut.core.ops.activations import gelu_kind
+from minitorch_ut.core.ops.activations import activate, activate_backward, gelu_kind
+from minitorch_ut.core.ops.checks import as_number
+from minitorch_ut.core.ops.creation import as_floats, widened
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError
 from minitorch_ut.layers.fusion import Fusion
 
 
-class ReLU(Layer):
-    """`max(x, 0)`."""
+class Activation(Layer):
+    """One that the back ends have a kernel for, under the name `_kind`."""
 
     _fusions = frozenset({Fusion.IS_ACTIVATION})
-    _kind = "relu"
+    _kind: str
 
     def forward(self, x: Tensor) -> Tensor:
         self.save(x)
-        return ops.relu(x)
+        return activate(x, self._kind)
 
     def backward(self, grad: Tensor) -> Tensor:
         (x,) = self.saved()
-        return ops.relu_backward(grad, x)
+        return activate_backward(grad, x, self._kind)
 
 
-class GELU(Layer):
+class ReLU(Activation):
+    """`max(x, 0)`."""
+
+    _kind = "relu"
+
+
+class GELU(Activation):
     """x times the normal distribution function of x; `approximate` is GPT-2's tanh form."""
-
-    _fusions = frozenset({Fusion.IS_ACTIVATION})
 
     def __init__(self, approximate: bool = True) -> None:
         super().__init__()
@@ -36,16 +42,42 @@ class GELU(Layer):
         self.approximate = approximate
 
     @property
-    def _kind(self) -> str:
+    def _kind(self) -> str:  # type: ignore[override]
         return gelu_kind(self.approximate)
 
+
+class LeakyReLU(Layer):
+    """`x` where it is positive, and `negative_slope * x` elsewhere."""
+
+    def __init__(self, negative_slope: float = 0.01) -> None:
+        super().__init__()
+        self.negative_slope = as_number("LeakyReLU", "negative_slope", negative_slope)
+
     def forward(self, x: Tensor) -> Tensor:
-        self.save(x)
-        return ops.gelu(x, self.approximate)
+        self.save(positive := x > 0)
+        return ops.where(positive, x, x * self.negative_slope)
 
     def backward(self, grad: Tensor) -> Tensor:
-        (x,) = self.saved()
-        return ops.gelu_backward(grad, x, self.approximate)
+        (positive,) = self.saved()
+        return ops.where(positive, grad, grad * self.negative_slope)
+
+
+class Sigmoid(Activation):
+    """`1 / (1 + exp(-x))`."""
+
+    _kind = "sigmoid"
+
+
+class Tanh(Activation):
+    """`tanh(x)`."""
+
+    _kind = "tanh"
+
+
+class SiLU(Activation):
+    """`x * sigmoid(x)`."""
+
+    _kind = "silu"
 
 
 class SwiGLU(Layer):
@@ -78,3 +110,23 @@ class Softmax(Layer):
     def backward(self, grad: Tensor) -> Tensor:
         (y,) = self.saved()
         return ops.softmax_backward(grad, y, self.axis)
+
+
+class LogSoftmax(Layer):
+    """`x - logsumexp(x)` along `axis`."""
+
+    def __init__(self, axis: int = -1) -> None:
+        super().__init__()
+        self.axis = axis
+
+    def forward(self, x: Tensor) -> Tensor:
+        (x,) = as_floats("LogSoftmax", x)
+        # The peak goes first: added to a large one, the logarithm would be rounded away.
+        shifted = widened(x) - x.max(self.axis, keepdims=True)
+        self.save(y := shifted - ops.logsumexp(shifted, self.axis, keepdims=True))
+        return y.astype(x.dtype)
+
+    def backward(self, grad: Tensor) -> Tensor:
+        (y,) = self.saved()
+        dx: Tensor = grad - ops.exp(y) * widened(grad).sum(self.axis, keepdims=True)
+        return dx.astype(grad.dtype)

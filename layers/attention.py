@@ -2,10 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from minitorch_ut import ops
-from minitorch_ut.core.layer import Layer
+from minitorch_ut.core import modes
+from minitorch_ut.core.layer import Layer, as_input
 from minitorch_ut.core.ops.attention import self_attention_backward
 from minitorch_ut.core.ops.checks import as_number, check_sizes
+from minitorch_ut.core.ops.creation import tensor
 from minitorch_ut.core.ops.positions import BACKWARDS, FORWARDS, as_base, turn
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, ShapeError
@@ -56,13 +60,8 @@ class MultiHeadAttention(Layer):
         self._check(inputs)
         if cache is not None:
             return call_and_add(self.out, [self._decode(inputs, cache)], {}, _residual)
-        if len(inputs) == 1:
-            whole = self._turn(self._split_heads(self.qkv(inputs[0])), FORWARDS)
-            projected = ops.split(whole, [self.heads, self.heads + self.kv_heads], axis=2)
-        else:
-            projected = [self._split_heads(self._project(x, i)) for i, x in enumerate(inputs)]
         mixed, saved = ops.attention(
-            *(x.swapaxes(1, 2) for x in projected),
+            *self._heads(inputs),
             causal=self.causal,
             allow=allow,
             key_lengths=key_lengths,
@@ -80,6 +79,27 @@ class MultiHeadAttention(Layer):
             return qkv_backward(_join_heads(joined))
         grads = [_join_heads(part.swapaxes(1, 2)) for part in ops.attention_backward(grad, saved)]
         return tuple([qkv_backward(self._widen(grads[part], part)) for part in (2, 1, 0)][::-1])
+
+    def weights(self, *inputs: Any, allow: Any = None, key_lengths: Any = None) -> Tensor:
+        """How much each query takes from each key, before dropout: [batch, heads, q_len, k_len]."""
+        inputs = tuple(as_input(self, x) for x in inputs)
+        self._check(inputs)
+        with modes.no_grad():
+            q, k, _ = self._heads(inputs)
+        # With the identity as its values, attention gives its weights.
+        identity = tensor(np.eye(k.shape[2]), k.dtype, k.device)
+        values = identity.broadcast_to((*k.shape[:3], k.shape[2]))
+        masks = {"causal": self.causal, "allow": allow, "key_lengths": key_lengths}
+        return ops.attention(q, k, values, **masks)[0]
+
+    def _heads(self, inputs: tuple[Tensor, ...]) -> list[Tensor]:
+        """Queries, keys and values, as [batch, heads, length, head width]."""
+        if len(inputs) == 1:
+            whole = self._turn(self._split_heads(self.qkv(inputs[0])), FORWARDS)
+            projected = ops.split(whole, [self.heads, self.heads + self.kv_heads], axis=2)
+        else:
+            projected = [self._split_heads(self._project(x, i)) for i, x in enumerate(inputs)]
+        return [x.swapaxes(1, 2) for x in projected]
 
     def _decode(self, inputs: tuple[Tensor, ...], cache: KVCache) -> Tensor:
         if len(inputs) > 1 or not self.causal:

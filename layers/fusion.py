@@ -48,7 +48,7 @@ def plan(layers: Iterable[Any]) -> list[Stage]:
             and can_fuse(layer, Fusion.IS_ACTIVATION)
             and can_fuse(last.layer, Fusion.ACTIVATION)
             and last.activation is None
-            and last.layer.activation is None
+            and getattr(last.layer, "activation", None) is None
         ):
             stages[-1] = Stage(last.layer, layer._kind)
         else:

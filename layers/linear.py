@@ -12,8 +12,9 @@ from minitorch_ut.layers.fusion import Fusion
 class Linear(Layer):
     """`activation(x @ weight + bias)`: [..., in_features] to [..., out_features].
 
-    `activation` is `None`, "relu", "gelu" (the tanh form) or "gelu_exact". `weight` is
-    [in_features, out_features]; it and `bias` start uniform within 1 / sqrt(in_features).
+    `activation` is `None`, "relu", "gelu" (the tanh form), "gelu_exact", "silu", "sigmoid" or
+    "tanh". `weight` is [in_features, out_features]; it and `bias` start uniform within
+    1 / sqrt(in_features).
     """
 
     _fusions = frozenset({Fusion.ACTIVATION, Fusion.RESIDUAL, Fusion.COLUMNS})

@@ -6,7 +6,7 @@ from minitorch_ut import ops
 from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.ops.checks import check_sizes
 from minitorch_ut.core.ops.dense import accumulate_rows
-from minitorch_ut.core.ops.positions import as_base
+from minitorch_ut.core.ops.positions import as_base, waves
 from minitorch_ut.core.parameter import Parameter
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ShapeError
@@ -36,6 +36,28 @@ class PositionEmbedding(Layer):
             total = self.weight.grad[: grad.shape[-2]]
             rows = grad.reshape(math.prod(grad.shape[:-2]), total.size)
             accumulate_rows(total.reshape(total.size), rows)
+        return grad
+
+
+class SinusoidalPositions(Layer):
+    """Adds fixed waves to x [..., length, width], as in "Attention Is All You Need".
+
+    Element 2i gets `sin(position * base ** (-2 * i / width))`, and element 2i + 1 its cosine.
+    """
+
+    def __init__(self, width: int, base: float = 10000.0) -> None:
+        super().__init__()
+        check_sizes("SinusoidalPositions", width=width)
+        self.width, self.base = width, as_base("SinusoidalPositions", base)
+
+    def forward(self, x: Tensor, *, cache: KVCache | None = None) -> Tensor:
+        if x.ndim < 2 or x.shape[-1] != self.width:
+            raise ShapeError(f"input has shape {x.shape}, expected [..., length, {self.width}]")
+        length = x.shape[-2]
+        table = waves(length if cache is None else cache.capacity, self.width, self.base, x)
+        return x + (table[:length] if cache is None else table[cache.positions(self, length)])
+
+    def backward(self, grad: Tensor) -> Tensor:
         return grad
 
 

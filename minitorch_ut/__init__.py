@@ -1,6 +1,6 @@
 """A deep-learning framework with no autograd: layers write their own backward."""
 
-from minitorch_ut import layers, models, ops
+from minitorch_ut import init, layers, models, ops
 from minitorch_ut.core.capture import capture
 from minitorch_ut.core.checkpoint import load, save
 from minitorch_ut.core.layer import Layer
@@ -14,23 +14,43 @@ from minitorch_ut.errors import Error, GradientError
 from minitorch_ut.testing.debug import debug
 from minitorch_ut.testing.gradcheck import gradcheck
 from minitorch_ut.testing.profiler import profile
-from minitorch_ut.training.losses import cross_entropy, mse
-from minitorch_ut.training.optimizers import SGD, AdamW
-from minitorch_ut.training.schedules import warmup_cosine
+from minitorch_ut.training.average import EMA
+from minitorch_ut.training.batches import Batches
+from minitorch_ut.training.idx import read_idx
+from minitorch_ut.training.losses import (
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    huber,
+    l1,
+    mse,
+)
+from minitorch_ut.training.muon import Muon
+from minitorch_ut.training.optimizers import SGD, Adam, AdamW
+from minitorch_ut.training.schedules import (
+    warmup_constant,
+    warmup_cosine,
+    warmup_linear,
+    warmup_stable_decay,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "EMA",
     "SGD",
+    "Adam",
     "AdamW",
+    "Batches",
     "Buffer",
     "Error",
     "GradientError",
     "Layer",
     "Module",
+    "Muon",
     "Parameter",
     "Tensor",
     "allow_tf32",
+    "binary_cross_entropy_with_logits",
     "capture",
     "cross_entropy",
     "debug",
@@ -38,6 +58,9 @@ __all__ = [
     "enable_grad",
     "from_dlpack",
     "gradcheck",
+    "huber",
+    "init",
+    "l1",
     "layers",
     "load",
     "models",
@@ -45,9 +68,13 @@ __all__ = [
     "no_grad",
     "ops",
     "profile",
+    "read_idx",
     "save",
     "seed",
     "synchronize",
     "tensor",
+    "warmup_constant",
     "warmup_cosine",
+    "warmup_linear",
+    "warmup_stable_decay",
 ]

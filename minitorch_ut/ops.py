@@ -11,10 +11,12 @@ from minitorch_ut.core.ops.activations import (
     relu_backward,
     softmax,
     softmax_backward,
+    softplus,
     swiglu,
     swiglu_backward,
 )
 from minitorch_ut.core.ops.attention import attention, attention_backward
+from minitorch_ut.core.ops.batch_norm import batch_norm, batch_norm_backward
 from minitorch_ut.core.ops.creation import (
     arange,
     full,
@@ -34,6 +36,7 @@ from minitorch_ut.core.ops.elementwise import (
     isfinite,
     isnan,
     log,
+    log1p,
     maximum,
     minimum,
     sigmoid,
@@ -43,7 +46,7 @@ from minitorch_ut.core.ops.elementwise import (
     tanh,
     where,
 )
-from minitorch_ut.core.ops.indexing import scatter_add, take
+from minitorch_ut.core.ops.indexing import one_hot, scatter_add, take
 from minitorch_ut.core.ops.linalg import matmul
 from minitorch_ut.core.ops.normalization import (
     layer_norm,
@@ -51,6 +54,7 @@ from minitorch_ut.core.ops.normalization import (
     rms_norm,
     rms_norm_backward,
 )
+from minitorch_ut.core.ops.ordering import argsort, cumsum, topk
 from minitorch_ut.core.ops.positions import rotary, rotary_backward
 from minitorch_ut.core.ops.random import dropout, dropout_backward, rand, randint, randn
 from minitorch_ut.core.ops.reductions import (
@@ -58,6 +62,7 @@ from minitorch_ut.core.ops.reductions import (
     any,
     argmax,
     argmin,
+    logsumexp,
     max,
     mean,
     min,
@@ -75,6 +80,13 @@ from minitorch_ut.core.ops.shapes import (
     swapaxes,
     transpose,
 )
+from minitorch_ut.core.ops.windows import (
+    avg_pool2d,
+    conv2d,
+    conv2d_backward,
+    max_pool2d,
+    pool2d_backward,
+)
 
 __all__ = [
     "abs",
@@ -83,12 +95,19 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "attention",
     "attention_backward",
+    "avg_pool2d",
+    "batch_norm",
+    "batch_norm_backward",
     "broadcast_to",
     "clip",
     "concatenate",
+    "conv2d",
+    "conv2d_backward",
     "cos",
+    "cumsum",
     "dropout",
     "dropout_backward",
     "embedding",
@@ -107,14 +126,19 @@ __all__ = [
     "linear",
     "linear_backward",
     "log",
+    "log1p",
+    "logsumexp",
     "matmul",
     "max",
+    "max_pool2d",
     "maximum",
     "mean",
     "min",
     "minimum",
+    "one_hot",
     "ones",
     "ones_like",
+    "pool2d_backward",
     "rand",
     "randint",
     "randn",
@@ -131,6 +155,7 @@ __all__ = [
     "sin",
     "softmax",
     "softmax_backward",
+    "softplus",
     "split",
     "sqrt",
     "stack",
@@ -141,6 +166,7 @@ __all__ = [
     "swiglu_backward",
     "take",
     "tanh",
+    "topk",
     "transpose",
     "var",
     "where",

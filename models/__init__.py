@@ -1,19 +1,28 @@
 """Ready models, made of public layers only; generation; and Hugging Face's formats."""
 
+from minitorch_ut.models.attention_maps import attention_weights
 from minitorch_ut.models.decoding import CachedDecoder
 from minitorch_ut.models.generation import generate, generate_tokens
 from minitorch_ut.models.gpt import GPT, GPTConfig
 from minitorch_ut.models.llama import Llama, LlamaConfig
+from minitorch_ut.models.mlp import MLP
 from minitorch_ut.models.pretrained import from_pretrained, load_tokenizer, save_pretrained
+from minitorch_ut.models.resnet import ResNet
 from minitorch_ut.models.tokenizers import ByteTokenizer
+from minitorch_ut.models.transformer import Transformer, TransformerConfig
 
 __all__ = [
     "GPT",
+    "MLP",
     "ByteTokenizer",
     "CachedDecoder",
     "GPTConfig",
     "Llama",
     "LlamaConfig",
+    "ResNet",
+    "Transformer",
+    "TransformerConfig",
+    "attention_weights",
     "from_pretrained",
     "generate",
     "generate_tokens",

@@ -9,7 +9,7 @@ from minitorch_ut.core.ops.checks import check_sizes
 from minitorch_ut.core.ops.creation import host_array
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, ShapeError
-from minitorch_ut.layers import MultiHeadAttention, PositionEmbedding
+from minitorch_ut.layers import MultiHeadAttention, PositionEmbedding, SinusoidalPositions
 from minitorch_ut.layers.cache import KVCache
 
 
@@ -24,7 +24,7 @@ class CachedDecoder:
     def __init__(self, model: Layer, capacity: int) -> None:
         check_sizes("CachedDecoder", capacity=capacity)
         self.model, self.capacity, self.length = model, capacity, 0
-        kinds = MultiHeadAttention, PositionEmbedding
+        kinds = MultiHeadAttention, PositionEmbedding, SinusoidalPositions
         self._users = [(name, x) for name, x in model._members() if isinstance(x, kinds)]
         if not any(isinstance(x, MultiHeadAttention) for _, x in self._users):
             raise ArgumentError(f"{type(model).__name__} has no MultiHeadAttention to cache")

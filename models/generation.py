@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.ops.checks import as_number, check_sizes
-from minitorch_ut.core.ops.random import randint
+from minitorch_ut.core.ops.random import as_seed
 from minitorch_ut.errors import ArgumentError, NotFiniteError
 from minitorch_ut.models.decoding import CachedDecoder
 from minitorch_ut.models.tokenizers import Tokenizer
@@ -55,13 +55,14 @@ def generate_tokens(
     if context is None:
         raise ArgumentError(f"generate: pass context=, since {type(model).__name__} has no config")
     check_sizes("generate", context=context, top_k=1 if top_k is None else top_k)
-    for name, count in (("max_tokens", max_tokens), ("seed", seed or 0)):
-        if not isinstance(count, numbers.Integral) or count < 0:
-            raise ArgumentError(f"generate: {name} must be an integer of 0 or more, got {count!r}")
+    if not isinstance(max_tokens, numbers.Integral) or max_tokens < 0:
+        raise ArgumentError(
+            f"generate: max_tokens must be an integer of 0 or more, got {max_tokens!r}"
+        )
     if np.ndim(prompt) != 1 or len(prompt) == 0:
         raise ArgumentError("generate: the prompt must be a list of one or more ids")
     sampler = Sampler(
-        np.random.default_rng(int(randint(0, 2**32, ())) if seed is None else seed),
+        np.random.default_rng(as_seed("generate", seed)),
         as_number("generate", "temperature", temperature),
         top_k,
         as_number("generate", "top_p", top_p, high=1),
@@ -106,9 +107,7 @@ class Sampler:
 def _decode(
     decoder: CachedDecoder, tokens: list[int], count: int, sampler: Sampler, stop: Sequence[int]
 ) -> Iterator[int]:
-    modes = [(module, module.training) for module in decoder.model._modules()]
-    decoder.model.eval()
-    try:
+    with decoder.model._in_eval_mode():
         unread = tokens[-decoder.capacity :]
         for _ in range(count):
             for start in range(0, len(unread), PROMPT_CHUNK):
@@ -122,6 +121,3 @@ def _decode(
             if decoder.length == decoder.capacity:
                 decoder.reset()
                 unread = tokens[-decoder.capacity // 2 :]
-    finally:
-        for module, training in modes:
-            module.training = training

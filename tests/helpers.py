@@ -57,6 +57,11 @@ def assert_same_state(first, second):
         assert_equal(first[name], np.asarray(second[name]))
 
 
+def idx_bytes(values, code=8):
+    header = bytes([0, 0, code, values.ndim]) + np.array(values.shape, ">u4").tobytes()
+    return header + values.astype(values.dtype.newbyteorder(">")).tobytes()
+
+
 def metrics(folder):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 

@@ -1,10 +1,12 @@
+import gzip
 import re
 import runpy
 import sys
 
+import numpy as np
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, idx_bytes
 
 
 def run_example(name, monkeypatch, capsys, *arguments):
@@ -21,6 +23,25 @@ def test_custom_layer(monkeypatch, capsys):
 def test_train_transformer(monkeypatch, capsys):
     first, held_out = run_example("train_transformer.py", monkeypatch, capsys, "--steps", "30")
     assert held_out < first - 0.5
+
+
+@pytest.mark.parametrize("model", ["mlp", "cnn"])
+def test_mnist(model, monkeypatch, capsys, tmp_path, rng):
+    patterns, labels = rng.integers(256, size=(10, 28, 28)), rng.integers(10, size=300)
+    for part, suffix, pack in (("train", ".gz", gzip.compress), ("t10k", "", bytes)):
+        for name, values in (("images-idx3", patterns[labels]), ("labels-idx1", labels)):
+            content = pack(idx_bytes(values.astype(np.uint8)))
+            (tmp_path / f"{part}-{name}-ubyte{suffix}").write_bytes(content)
+    flags = "--model", model, "--epochs", "5"
+    losses = run_example("mnist.py", monkeypatch, capsys, str(tmp_path), *flags)
+    assert losses[-1] < losses[0] / 2
+
+
+def test_dates(monkeypatch, capsys, tmp_path):
+    flags = "--steps", "30", "--held-out", "8", "--plot", str(tmp_path / "plot.png")
+    first, last = run_example("dates.py", monkeypatch, capsys, *flags)
+    assert last < first / 2
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(

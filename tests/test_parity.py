@@ -1,18 +1,27 @@
 """Outputs, gradients and loss curves against PyTorch, in float32."""
 
 import importlib
+import re
 
 import numpy as np
 import pytest
 
 import minitorch_ut as mt
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Language
 from minitorch_ut import layers
-from tests.helpers import assert_close, assert_equal, normal, training_step
+from tests.helpers import (
+    Scale,
+    assert_close,
+    assert_equal,
+    gradients,
+    normal,
+    scrambled,
+    training_step,
+)
 
 pytestmark = pytest.mark.parity
 
-WORK = Workload(layers=2, heads=4, width=32, context=16, batch=3, vocab_size=41)
+WORK = Language(layers=2, heads=4, width=32, context=16, batch=3, vocab_size=41)
 
 
 @pytest.fixture
@@ -34,6 +43,11 @@ def attention(torch, q, k, v, qkv, qkv_bias, out, out_bias, **masks):
     return result[0].transpose(0, 1)
 
 
+def with_waves(torch):
+    angles = torch.arange(5)[:, None] / 10000 ** (torch.arange(0, 16, 2) / 16)
+    return lambda x: x + torch.stack([angles.sin(), angles.cos()], 2).flatten(1)
+
+
 def layer_cases(torch, rng):
     """Our layer, its inputs and options, and the same function of inputs and parameters."""
     f, x, keys = torch.nn.functional, normal(rng, 2, 5, 16), normal(rng, 2, 7, 16)
@@ -42,6 +56,7 @@ def layer_cases(torch, rng):
         "attn_mask": torch.tensor(~allow),
         "key_padding_mask": torch.tensor(np.arange(7) >= lengths[:, None]),
     }
+    images = normal(rng, 3, 4, 7, 6)
     future = torch.tensor(~np.tri(5, dtype=bool))
     return {
         "Linear": (layers.Linear(16, 3), [x], {}, lambda x, w, b: f.linear(x, w.T, b)),
@@ -50,6 +65,18 @@ def layer_cases(torch, rng):
         "exact GELU": (layers.GELU(False), [x], {}, f.gelu),
         "Softmax": (layers.Softmax(1), [x], {}, lambda x: x.softmax(1)),
         "LayerNorm": (layers.LayerNorm(16), [x], {}, lambda x, w, b: f.layer_norm(x, [16], w, b)),
+        "RMSNorm": (layers.RMSNorm(16), [x], {}, lambda x, w: f.rms_norm(x, [16], w, 1e-5)),
+        "SwiGLU": (layers.SwiGLU(), [x], {}, lambda x: f.silu(x[..., :8]) * x[..., 8:]),
+        "LeakyReLU": (layers.LeakyReLU(), [x], {}, f.leaky_relu),
+        "Sigmoid": (layers.Sigmoid(), [x], {}, f.sigmoid),
+        "Tanh": (layers.Tanh(), [x], {}, f.tanh),
+        "SiLU": (layers.SiLU(), [x], {}, f.silu),
+        "LogSoftmax": (layers.LogSoftmax(1), [x], {}, lambda x: x.log_softmax(1)),
+        "Flatten": (layers.Flatten(1, 2), [images], {}, torch.nn.Flatten(1, 2)),
+        "Add": (layers.Add(), [x, x[0]], {}, torch.add),
+        "Concatenate": (layers.Concatenate(1), [x, keys], {}, lambda *parts: torch.cat(parts, 1)),
+        "GlobalAvgPool": (layers.GlobalAvgPool(), [images], {}, lambda x: x.mean((2, 3))),
+        "SinusoidalPositions": (layers.SinusoidalPositions(16), [x], {}, with_waves(torch)),
         "Embedding": (layers.Embedding(4, 3), [rng.integers(4, size=9)], {}, f.embedding),
         "causal attention": (
             layers.MultiHeadAttention(16, 2, causal=True),
@@ -82,17 +109,141 @@ def test_layers(torch, device, rng):
                 assert_close(grad, leaf.grad.numpy())
 
 
+def compare(torch, rng, ours, theirs, *inputs):
+    """Outputs and the inputs' gradients. Each side is a layer, or a layer and its options."""
+    run_ours, run_theirs = (x if isinstance(x, tuple) else (x, {}) for x in (ours, theirs))
+    leaves = [as_torch(torch, x) for x in inputs]
+    y, expected = run_ours[0](*inputs, **run_ours[1]), run_theirs[0](*leaves, **run_theirs[1])
+    assert_close(y, expected.detach().numpy())
+    upstream = normal(rng, *y.shape)
+    expected.backward(torch.tensor(upstream))
+    dx = run_ours[0].backward(upstream)
+    for grad, leaf in zip(dx if isinstance(dx, tuple) else [dx], leaves, strict=True):
+        assert_close(grad, leaf.grad.numpy())
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    ("name", "arguments", "shape"),
+    [
+        ("Conv1d", (4, 6, 3), (2, 4, 9)),
+        ("Conv1d", (4, 6, 4, 1, "same", 3, 2), (2, 4, 9)),
+        ("Conv2d", (4, 8, 3, 2, 1), (3, 4, 8, 7)),
+        ("Conv2d", (4, 6, (2, 3), (3, 1), (0, 4), (2, 1), 2, False), (3, 4, 8, 7)),
+        ("Conv2d", (4, 8, (2, 3), 1, "same", 1, 4), (3, 4, 8, 7)),
+        ("MaxPool2d", (2,), (3, 4, 8, 7)),
+        ("MaxPool2d", (3, (2, 1), 1, (1, 2)), (3, 4, 8, 7)),
+        ("AvgPool2d", (3, 2, 1), (3, 4, 8, 7)),
+        ("BatchNorm1d", (4,), (9, 4)),
+        ("BatchNorm1d", (4, 0.1, 0.3, False), (3, 4, 5)),
+        ("BatchNorm2d", (4,), (3, 4, 8, 7)),
+        ("BatchNorm2d", (4, 1e-5, 0.1, True, False), (3, 4, 8, 7)),
+    ],
+)
+def test_layers_with_pytorchs_own_arguments(torch, device, rng, name, arguments, shape):
+    ours, theirs = getattr(layers, name)(*arguments), getattr(torch.nn, name)(*arguments)
+    state = {key: torch.tensor(x.numpy()) for key, x in scrambled(ours).state_dict().items()}
+    theirs.load_state_dict(state)
+    for training in (True, True, False):
+        with mt.enable_grad():
+            compare(
+                torch,
+                rng,
+                ours.to(device).train(training),
+                theirs.train(training),
+                normal(rng, *shape),
+            )
+    for key, x in ours.state_dict().items():
+        assert_close(x, theirs.state_dict()[key].numpy())
+    for key, grad in gradients(ours).items():
+        assert_close(grad, theirs.get_parameter(key).grad.numpy())
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("kind", ["Encoder", "Decoder"])
+def test_transformer_layers(torch, device, rng, kind, norm_first):
+    name, arguments = f"Transformer{kind}Layer", (16, 2, 24, 0.0)
+    ours = scrambled(getattr(layers, name)(*arguments, norm_first=norm_first)).to(device)
+    theirs = getattr(torch.nn, name)(*arguments, batch_first=True, norm_first=norm_first)
+    places = {
+        r"^attention.*heads": "self_attn",
+        r"^attention.*norm": "norm1",
+        "cross_attention": "multihead_attn",
+        "cross_norm": "norm2",
+        "mlp.*norm": "norm2" if kind == "Encoder" else "norm3",
+        "mlp.*up": "linear1",
+        "mlp.*down": "linear2",
+        r"qkv\.": "in_proj_",
+        r"\.out\.": ".out_proj.",
+    }
+    pairs = []
+    for key, parameter in ours.named_parameters():
+        for pattern, place in places.items():
+            key = re.sub(pattern, place, key)
+        pairs.append((parameter, theirs.get_parameter(key)))
+        pairs[-1][1].data.copy_(torch.tensor(parameter.numpy().T))
+    assert len(pairs) == len(list(theirs.parameters()))
+
+    x, memory, lengths = normal(rng, 2, 5, 16), normal(rng, 2, 7, 16), np.array([7, 3])
+    padding = torch.tensor(np.arange(7) >= lengths[:, None])
+    if kind == "Encoder":
+        compare(
+            torch,
+            rng,
+            (ours, {"key_lengths": lengths}),
+            (theirs, {"src_key_padding_mask": padding}),
+            memory,
+        )
+    else:
+        masks = {
+            "tgt_mask": torch.tensor(~np.tri(5, dtype=bool)),
+            "memory_key_padding_mask": padding,
+        }
+        compare(torch, rng, (ours, {"memory_lengths": lengths}), (theirs, masks), x, memory)
+    for parameter, leaf in pairs:
+        assert_close(parameter.grad.T, leaf.grad.numpy())
+
+
+def test_attention_weights(torch, device, rng):
+    layer, x = scrambled(layers.MultiHeadAttention(16, 2)).to(device), normal(rng, 2, 5, 16)
+    theirs = torch.nn.MultiheadAttention(16, 2, batch_first=True)
+    for parameter, leaf in zip(layer.parameters(), theirs.parameters(), strict=True):
+        leaf.data.copy_(torch.tensor(parameter.numpy().T))
+    expected = theirs(*[as_torch(torch, x)] * 3, average_attn_weights=False)[1]
+    assert_close(layer.weights(x), expected.detach().numpy())
+
+
 def test_losses(torch, device, rng):
-    f, x = torch.nn.functional, normal(rng, 6, 5)
-    for ours, theirs, target in (
-        (mt.cross_entropy, f.cross_entropy, np.array([0, -100, 4, 2, 2, -100])),
-        (mt.mse, f.mse_loss, normal(rng, 6, 5)),
+    f, x, y = torch.nn.functional, normal(rng, 6, 5), normal(rng, 6, 5)
+    labels = np.array([0, -100, 4, 2, 2, -100])
+    for ours, theirs, target, options in (
+        (mt.cross_entropy, f.cross_entropy, labels, {}),
+        (mt.cross_entropy, f.cross_entropy, labels, {"label_smoothing": 0.2}),
+        (mt.mse, f.mse_loss, y, {}),
+        (mt.l1, f.l1_loss, y, {}),
+        (mt.huber, f.huber_loss, y, {"delta": 0.7}),
+        (mt.binary_cross_entropy_with_logits, f.binary_cross_entropy_with_logits, y % 1, {}),
     ):
-        loss, grad = ours(mt.tensor(x, device=device), target)
-        expected = theirs(leaf := as_torch(torch, x), as_torch(torch, target))
+        loss, grad = ours(mt.tensor(x, device=device), target, **options)
+        expected = theirs(leaf := as_torch(torch, x), as_torch(torch, target), **options)
         expected.backward()
         assert_close(loss, expected.item())
         assert_close(grad, leaf.grad.numpy())
+
+
+@pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
+@pytest.mark.parametrize("options", [{}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw"}])
+def test_muon(torch, device, rng, shape, options):
+    start = normal(rng, *shape) / 16
+    ours, theirs = Scale(start).to(device).w, as_torch(torch, start.T.copy())
+    optimizers = mt.Muon([ours], 0.1, **options), torch.optim.Muon([theirs], 0.1, **options)
+    for grad in normal(rng, 5, *shape):
+        ours.accumulate(grad)
+        theirs.grad = torch.tensor(grad.T.copy(), dtype=torch.float32)
+        for optimizer in optimizers:
+            optimizer.step()
+    # PyTorch iterates in bfloat16.
+    assert_close(ours.numpy() - start, theirs.detach().numpy().T - start, "bfloat16")
 
 
 def gpt_pair(torch, device):
@@ -130,6 +281,8 @@ def test_gpt_logits_and_gradients(torch, device):
     [
         ("AdamW", {"lr": 0.01, "betas": (0.9, 0.99), "weight_decay": 0.1}),
         ("SGD", {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}),
+        ("SGD", {"lr": 0.1, "momentum": 0.9, "nesterov": True}),
+        ("Adam", {"lr": 0.01, "weight_decay": 0.001}),
     ],
 )
 def test_twenty_steps(torch, device, rng, name, options):

@@ -12,9 +12,12 @@ GELU_CUBIC = 0.044715
 class ActivationOps(Copies):
     @coarse
     def activation(self, x: Array, kind: str) -> Array:
-        """`kind` is "relu", "gelu" (the tanh form) or "gelu_exact"."""
+        """`kind` is "relu", "tanh", "sigmoid", or one that is `x` times a gate."""
         wide = self.widen(x)
-        y = self.xp.maximum(wide, 0) if kind == "relu" else wide * self._gelu_gate(wide, kind)
+        if kind in ("relu", "tanh"):
+            y = self.xp.maximum(wide, 0) if kind == "relu" else self.xp.tanh(wide)
+        else:
+            y = self._gate(wide, kind) * (1 if kind == "sigmoid" else wide)
         return self.cast(y, self.dtype_of(x))
 
     @coarse
@@ -25,17 +28,22 @@ class ActivationOps(Copies):
         xp, g, wide = self.xp, self.widen(grad), self.widen(x)
         if kind == "relu":
             dx = xp.where(wide <= 0, xp.zeros_like(g), g)
+        elif kind == "tanh":
+            dx = g * (1 - xp.tanh(wide) ** 2)
         else:
-            gate = self._gelu_gate(wide, kind)
+            gate = self._gate(wide, kind)
+            slope = gate * (1 - gate)
             if kind == "gelu":
-                slope = 2 * GELU_SCALE * gate * (1 - gate) * (1 + 3 * GELU_CUBIC * wide * wide)
-            else:
+                slope = 2 * GELU_SCALE * slope * (1 + 3 * GELU_CUBIC * wide * wide)
+            elif kind == "gelu_exact":
                 slope = xp.exp(-0.5 * wide * wide) / math.sqrt(2 * math.pi)
-            dx = g * (gate + wide * slope)
+            dx = g * (slope if kind == "sigmoid" else gate + wide * slope)
         summed = None if bias_grad is None else bias_grad + dx.sum(0)
         return self.cast(dx, self.dtype_of(x)), summed
 
-    def _gelu_gate(self, x: Array, kind: str) -> Array:
+    def _gate(self, x: Array, kind: str) -> Array:
+        if kind in ("sigmoid", "silu"):
+            return 1 / (1 + self.xp.exp(-x))
         if kind == "gelu":
             return 0.5 + 0.5 * self.xp.tanh(GELU_SCALE * (x + GELU_CUBIC * x * x * x))
         dtype = self.dtype_of(x)
@@ -55,4 +63,4 @@ class ActivationOps(Copies):
 
     def _swiglu_parts(self, x: Array) -> tuple[Array, Array, Array]:
         wide, half = self.widen(x), x.shape[1] // 2
-        return wide[:, :half], wide[:, half:], 1 / (1 + self.xp.exp(-wide[:, :half]))
+        return wide[:, :half], wide[:, half:], self._gate(wide[:, :half], "silu")

@@ -14,6 +14,7 @@ class LossOps(Copies):
         ignore_index: int,
         denominator: Array | None,
         overwrite: bool,
+        smoothing: float,
     ) -> Arrays:
         """The loss over [rows, classes], and its gradient: with `overwrite`, as an update."""
         xp, wide = self.xp, self.widen(logits)
@@ -28,6 +29,8 @@ class LossOps(Copies):
         if denominator is None:
             denominator = xp.maximum(counted.sum(), 1)
         share = 1 / self.cast(denominator, self.dtype_of(wide))
-        loss = xp.where(counted & is_target, -log_p, zeros).sum() * share
-        grad = xp.where(counted, (xp.exp(log_p) - is_target) * share, zeros)
+        wanted = is_target.astype(wide.dtype) * (1 - smoothing) + smoothing / len(classes)
+        losses = self._row_sums(xp.where(counted & (wanted > 0), -wanted * log_p, zeros))
+        loss = losses.sum() * share
+        grad = xp.where(counted, (xp.exp(log_p) - wanted) * share, zeros)
         return self.cast(loss, self.dtype_of(wide)), self.cast(grad, self.dtype_of(logits))

@@ -38,10 +38,11 @@ class OptimizerOps(Copies):
         """Updates the four lists, in that order."""
         updated = []
         for weight, grad, velocity in zip(weights, grads, velocities, strict=True):
-            change = self._clipped(grad, norm, options.clip_norm) + options.weight_decay * weight
+            change = self._clipped(grad, norm, options) + options.weight_decay * weight
             if velocity is not None:
-                change = options.momentum * velocity + change
-                velocity = self._unless_skipped(norm, change, velocity)
+                moved = options.momentum * velocity + change
+                change = change + options.momentum * moved if options.nesterov else moved
+                velocity = self._unless_skipped(norm, moved, velocity)
             rate = self.cast(lr, self.dtype_of(weight)) * options.lr_scale
             weight = self._unless_skipped(norm, weight - rate * change, weight)
             updated.append((weight, weight, 0, velocity))
@@ -69,7 +70,7 @@ class OptimizerOps(Copies):
         ):
             dtype = self.dtype_of(weight)
             step, rate = self.cast(counts[position], dtype), self.cast(lr, dtype) * options.lr_scale
-            grad = self._clipped(grad, norm, options.clip_norm)
+            grad = self._clipped(grad, norm, options) + options.penalty * weight
             mean = self._unless_skipped(norm, beta1 * mean + (1 - beta1) * grad, mean)
             square = self._unless_skipped(norm, beta2 * square + (1 - beta2) * grad * grad, square)
             deviation = xp.sqrt(square / self._unbias(beta2, step)) + options.eps
@@ -82,8 +83,12 @@ class OptimizerOps(Copies):
         """`1 - beta ** step`, without the cancellation."""
         return -self.xp.expm1(step * math.log(beta)) if beta else 1.0
 
-    def _clipped(self, grad: Array, norm: Array, clip_norm: float) -> Array:
-        return grad * self.xp.minimum(clip_norm / (norm + 1e-6), 1)
+    def _clipped(self, grad: Array, norm: Array, options: SgdOptions | AdamWOptions) -> Array:
+        grad, limit = (
+            grad * self.xp.minimum(options.clip_norm / (norm + 1e-6), 1),
+            options.clip_value,
+        )
+        return grad if math.isinf(limit) else self.xp.clip(grad, -limit, limit)
 
     def _unless_skipped(self, norm: Array, new: Array, old: Array) -> Array:
         return self.xp.where(self.xp.isfinite(norm), new, old)

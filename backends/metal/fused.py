@@ -59,7 +59,7 @@ def _layer_norm_probe(draw: Draw, rows: int, width: int) -> tuple[Any, ...]:
 
 
 def _cross_entropy_probe(draw: Draw, rows: int, width: int) -> tuple[Any, ...]:
-    return draw(rows, width) * 3, mx.arange(rows) % width, 1, None, False
+    return draw(rows, width) * 3, mx.arange(rows) % width, 1, None, False, 0.0
 
 
 class MetalBackend(MlxBackend):
@@ -151,8 +151,13 @@ class MetalBackend(MlxBackend):
         ignore_index: int,
         denominator: Array | None,
         overwrite: bool,
+        smoothing: float,
     ) -> Arrays:
-        """float32, bfloat16, from 8 x 8"""
+        """float32, bfloat16, from 8 x 8, without smoothing"""
+        if smoothing:
+            return super().cross_entropy(
+                logits, targets, ignore_index, denominator, overwrite, smoothing
+            )
         counted = targets != ignore_index
         valid = self.check_range(mx.where(counted, targets, 0), logits.shape[1], "target")
         labels = mx.where(counted, targets * valid, -1).astype(mx.int32)

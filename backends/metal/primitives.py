@@ -225,6 +225,9 @@ class MlxBackend(Backend):
         products = (mx.matmul(a[..., part], b[..., part, :]) for part in parts)
         return functools.reduce(mx.add, products).astype(mlx_type(dtype))
 
+    def _stable_order(self, x: Array) -> Array:
+        return mx.argsort(x, 1).astype(mx.int64)
+
     def gather(self, table: Array, ids: Array, what: str) -> Array:
         valid = self.check_range(ids, len(table), what)
         if table.size == 0:

@@ -3,7 +3,6 @@
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from dataclasses import astuple
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -136,7 +135,7 @@ class GraphCache:
         live: list[Tensor | NDArray[Any]] = []
         described = self._describe((args, kwargs), live)
         backend = self._backend(live)
-        key = (described, backend, modes.forced_saving(), astuple(settings))
+        key = (described, backend, modes.forced_saving(), *vars(settings).values())
         with dispatch.running_on(backend):
             arrays = [
                 backend.cast(dispatch.native(x), x.dtype)

@@ -140,7 +140,7 @@ def _run_forward(layer: Layer, method: Method, inputs: Any, options: dict[str, A
     frame = Frame(layer, parent, None)
     token = _frame.set(frame)
     try:
-        inputs = tuple([_as_input(layer, x) for x in inputs])
+        inputs = tuple([as_input(layer, x) for x in inputs])
         options = {name: _as_option(layer, value) for name, value in options.items()}
         saving = modes.forced_saving()
         if saving is None:
@@ -212,12 +212,12 @@ def path_of(frame: Frame) -> str:
     return f"{type(root.layer).__name__}.{name} ({kind})" if name else kind
 
 
-def _as_input(layer: Layer, x: Any) -> Tensor | None:
+def as_input(layer: Layer, x: Any) -> Tensor | None:
     if x is None or isinstance(x, Tensor | np.ndarray):
         converted: Tensor | None = _as_option(layer, x)
         return converted
     if isinstance(x, np.generic) or (isinstance(x, list) and not list(tensors_in(x))):
-        return _as_input(layer, creation.host_array(x, None, FLOAT64))
+        return as_input(layer, creation.host_array(x, None, FLOAT64))
     raise DTypeError(
         f"inputs must be tensors or NumPy arrays, got {type(x).__name__}; "
         "pass several as separate arguments, and options by keyword"

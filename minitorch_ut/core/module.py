@@ -1,6 +1,7 @@
 """Module: an owner of parameters, buffers and other modules."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self
 
 from minitorch_ut.backends import get_backend
@@ -116,6 +117,16 @@ class Module:
     def eval(self) -> Self:
         """Turn dropout off. Called from outside any layer, it then saves nothing for backward."""
         return self.train(False)
+
+    @contextmanager
+    def _in_eval_mode(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self._modules()]
+        self.eval()
+        try:
+            yield
+        finally:
+            for module, training in modes:
+                module.training = training
 
     def freeze(self) -> Self:
         for parameter in self.parameters():

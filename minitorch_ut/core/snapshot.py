@@ -46,3 +46,13 @@ class Snapshot:
             yield
         finally:
             present.restore()
+
+
+@contextmanager
+def undoing(module: Module, inputs: Any) -> Iterator[None]:
+    """Afterwards, the side state is as it was."""
+    before = Snapshot(side_state(module, inputs))
+    try:
+        yield
+    finally:
+        before.keep_changed().restore()

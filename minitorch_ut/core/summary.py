@@ -6,7 +6,7 @@ from typing import Any
 from minitorch_ut.core import modes, observers
 from minitorch_ut.core.calls import tensors_in
 from minitorch_ut.core.layer import Frame, Layer
-from minitorch_ut.core.snapshot import Snapshot, side_state
+from minitorch_ut.core.snapshot import undoing
 from minitorch_ut.core.tables import format_table
 
 
@@ -23,12 +23,8 @@ def summarize(model: Layer, inputs: tuple[Any, ...], options: dict[str, Any]) ->
         row[2] = ", ".join(str(x.shape) for x in tensors_in(outputs))
         return outputs
 
-    with observers.observing("summary", observe), modes.no_grad():
-        before = Snapshot(side_state(model, inputs))
-        try:
-            model(*inputs, **options)
-        finally:
-            before.keep_changed().restore()
+    with observers.observing("summary", observe), modes.no_grad(), undoing(model, inputs):
+        model(*inputs, **options)
     total = sum(x.size for x in model.parameters())
     trained = sum(x.size for x in model.parameters() if not x.frozen)
     return f"{format_table(rows, right=[3])}\n{total:,} parameters, {trained:,} of them trained"

@@ -18,6 +18,9 @@ from minitorch_ut.core.parameter import Parameter
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, DeviceError, DTypeError, OrderError
 
+# A group's share of the learning rate, and the limits of the gradients' norm and of each element.
+Common = tuple[float, float, float]
+
 
 @dataclass
 class Group:
@@ -28,16 +31,19 @@ class Group:
 
 class Optimizer(ABC):
     def __init__(
-        self, params: Iterable[Any], lr: float, clip_norm: float | None, defaults: dict[str, Any]
+        self,
+        params: Iterable[Any],
+        lr: float,
+        clip_norm: float | None,
+        clip_value: float | None,
+        defaults: dict[str, Any],
     ) -> None:
         tracing.forbid("making an optimizer")
         self._name = type(self).__name__
         self._lr = as_number(self._name, "lr", lr)
-        clip = math.inf if clip_norm is None else as_number(self._name, "clip_norm", clip_norm)
-        if clip == 0:
-            raise ArgumentError(f"{self._name}: clip_norm must be more than 0, or None for none")
+        clips = self._limit("clip_norm", clip_norm), self._limit("clip_value", clip_value)
         self._parameters: list[Parameter] = []
-        self._groups = [self._add_group(given, clip, defaults) for given in self._listed(params)]
+        self._groups = [self._add_group(given, clips, defaults) for given in self._listed(params)]
         if not self._parameters:
             raise ArgumentError(f"{self._name}: there are no parameters to train")
 
@@ -49,7 +55,7 @@ class Optimizer(ABC):
         self._trained_masks: dict[tuple[Any, ...], Tensor] = {}
 
     @abstractmethod
-    def _group_options(self, lr_scale: float, clip_norm: float, **given: Any) -> Any:
+    def _group_options(self, common: Common, **given: Any) -> Any:
         """The checked options of one group, as its op takes them."""
 
     @abstractmethod
@@ -131,6 +137,11 @@ class Optimizer(ABC):
             for index in range(self._moment_count(group.options) if counts[position] else 0)
         }
 
+    def _limit(self, name: str, value: float | None) -> float:
+        if value == 0:
+            raise ArgumentError(f"{self._name}: {name} must be more than 0, or None for none")
+        return math.inf if value is None else as_number(self._name, name, value)
+
     def _listed(self, params: Any) -> list[dict[str, Any]]:
         if isinstance(params, Tensor | dict) or not isinstance(params, Iterable):
             raise DTypeError(
@@ -140,7 +151,9 @@ class Optimizer(ABC):
         items = list(params)
         return items if items and all(isinstance(x, dict) for x in items) else [{"params": items}]
 
-    def _add_group(self, given: dict[str, Any], clip: float, defaults: dict[str, Any]) -> Group:
+    def _add_group(
+        self, given: dict[str, Any], clips: tuple[float, float], defaults: dict[str, Any]
+    ) -> Group:
         options = dict(given)
         members, lr = options.pop("params", None), options.pop("lr", self._lr)
         if members is None or not options.keys() <= defaults.keys():
@@ -164,7 +177,7 @@ class Optimizer(ABC):
         start = len(self._parameters)
         self._parameters += dict.fromkeys(members)
         lr_scale = lr / self._lr if self._lr else 1.0
-        checked = self._group_options(lr_scale, clip, **(defaults | options))
+        checked = self._group_options((lr_scale, *clips), **(defaults | options))
         return Group(list(range(start, len(self._parameters))), checked)
 
     def _follow_parameters(self) -> None:

@@ -1,7 +1,8 @@
-"""SGD and AdamW, with PyTorch's formulas.
+"""SGD, AdamW and Adam, with PyTorch's formulas.
 
-Both take parameters, or groups such as `{"params": [...], "lr": ..., "weight_decay": ...}`.
-`clip_norm` scales all the gradients down together so that their norm is at most that.
+All take parameters, or groups such as `{"params": [...], "lr": ..., "weight_decay": ...}`.
+`clip_norm` scales all the gradients down together so that their norm is at most that, and
+`clip_value` then clamps each element.
 """
 
 from collections.abc import Iterable
@@ -12,11 +13,14 @@ from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.checks import as_number
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError
-from minitorch_ut.training.optimizer import Optimizer
+from minitorch_ut.training.optimizer import Common, Optimizer
 
 
 class SGD(Optimizer):
-    """`velocity = momentum * velocity + grad + weight_decay * w`, then `w -= lr * velocity`."""
+    """`velocity = momentum * velocity + grad + weight_decay * w`, then `w -= lr * velocity`.
+
+    With `nesterov`, the step looks ahead: it adds the gradient to `momentum * velocity` once more.
+    """
 
     def __init__(
         self,
@@ -25,16 +29,19 @@ class SGD(Optimizer):
         momentum: float = 0.0,
         *,
         weight_decay: float = 0.0,
+        nesterov: bool = False,
         clip_norm: float | None = None,
+        clip_value: float | None = None,
     ) -> None:
-        super().__init__(
-            params, lr, clip_norm, {"momentum": momentum, "weight_decay": weight_decay}
-        )
+        defaults = {"momentum": momentum, "weight_decay": weight_decay, "nesterov": nesterov}
+        super().__init__(params, lr, clip_norm, clip_value, defaults)
 
-    def _group_options(self, lr_scale: float, clip_norm: float, **given: Any) -> SgdOptions:
+    def _group_options(self, common: Common, **given: Any) -> SgdOptions:
         momentum = as_number("SGD", "momentum", given["momentum"], high=1)
         decay = as_number("SGD", "weight_decay", given["weight_decay"])
-        return SgdOptions(lr_scale, clip_norm, momentum, decay)
+        if given["nesterov"] and not momentum:
+            raise ArgumentError("SGD: nesterov needs a momentum above 0")
+        return SgdOptions(*common, momentum, decay, float(bool(given["nesterov"])))
 
     def _moment_count(self, options: SgdOptions) -> int:
         return 1 if options.momentum else 0
@@ -59,17 +66,18 @@ class AdamW(Optimizer):
         weight_decay: float = 0.01,
         *,
         clip_norm: float | None = None,
+        clip_value: float | None = None,
     ) -> None:
         defaults = {"betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, lr, clip_norm, defaults)
+        super().__init__(params, lr, clip_norm, clip_value, defaults)
 
-    def _group_options(self, lr_scale: float, clip_norm: float, **given: Any) -> AdamWOptions:
-        betas = given["betas"]
+    def _group_options(self, common: Common, **given: Any) -> AdamWOptions:
+        betas, owner = given["betas"], self._name
         if not isinstance(betas, tuple | list) or len(betas) != 2 or 1 in betas:
-            raise ArgumentError(f"AdamW: betas must be two numbers below 1, got {betas!r}")
-        beta1, beta2 = (as_number("AdamW", "each of betas", beta, high=1) for beta in betas)
-        eps, decay = (as_number("AdamW", name, given[name]) for name in ("eps", "weight_decay"))
-        return AdamWOptions(lr_scale, clip_norm, beta1, beta2, eps, decay)
+            raise ArgumentError(f"{owner}: betas must be two numbers below 1, got {betas!r}")
+        beta1, beta2 = (as_number(owner, "each of betas", beta, high=1) for beta in betas)
+        eps, decay = (as_number(owner, name, given[name]) for name in ("eps", "weight_decay"))
+        return AdamWOptions(*common, beta1, beta2, eps, decay, 0.0)
 
     def _moment_count(self, options: AdamWOptions) -> int:
         return 2
@@ -79,3 +87,26 @@ class AdamW(Optimizer):
         updates = [tensor for tensors in operands for tensor in tensors]
         rest = self._counts, tuple(positions), self._rate, norm, options
         dispatch.run("adamw", *operands, *rest, updates=updates)
+
+
+class Adam(AdamW):
+    """As `AdamW`, but `weight_decay * w` joins the gradient, and is 0 unless given."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+    ) -> None:
+        super().__init__(
+            params, lr, betas, eps, weight_decay, clip_norm=clip_norm, clip_value=clip_value
+        )
+
+    def _group_options(self, common: Common, **given: Any) -> AdamWOptions:
+        options = super()._group_options(common, **given)
+        return options._replace(weight_decay=0.0, penalty=options.weight_decay)

@@ -29,6 +29,17 @@ def test_attention_reaches_cudnn(cuda, options):
     assert ops.attention(x, x, x, **options)[1].memo.shape == (1, 2, 128, 1)
 
 
+@pytest.mark.parametrize("channels", [(1, 32, 1), (32, 64, 1), (16, 16, 16)])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_convolution_reaches_cudnn(cuda, dtype, channels, deterministic, replace_op):
+    mt.deterministic(deterministic)
+    for name in ("_unfold", "_fold"):
+        replace_op(get_backend(cuda), name, None)
+    layer = layers.Conv2d(*channels[:2], 3, padding=1, groups=channels[2]).to(cuda, dtype)
+    x = ops.randn((4, channels[0], 14, 14), dtype, cuda)
+    assert layer.backward(layer(x)).shape == x.shape
+
+
 def test_a_card_without_bfloat16_matmuls(cuda, rng, monkeypatch):
     layer, x = (
         layers.MultiHeadAttention(32, 2, causal=True).to(cuda, "bfloat16"),

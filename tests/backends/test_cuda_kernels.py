@@ -17,10 +17,18 @@ INSTANCES = {
         *(
             f"{name}<T, 4, {kind}>"
             for name in ("activation", "activation_backward")
-            for kind in ("relu", "gelu", "gelu_exact")
+            for kind in ("relu", "gelu", "gelu_exact", "silu", "sigmoid", "tanh_unit")
         ),
+        "add_bias<T, 4, unchanged>",
+        "add_bias<T, 1, relu>",
         "swiglu<T, 4>",
         "swiglu_backward<T, 4>",
+    ],
+    "batch_norm.cu": [
+        "centred_sums<T, 4>",
+        "finish_moments<T>",
+        "batch_norm<T, 4>",
+        "batch_norm_backward<T, 4>",
     ],
     "elementwise.cu": [
         "elementwise<op_copy, 6, float, i64, T, Number, Number>",
@@ -38,8 +46,8 @@ INSTANCES = {
     ],
     "losses.cu": [
         "count_targets<int>",
-        "cross_entropy<T, 1, 32, int>",
-        "cross_entropy<T, 4, 1024, i64>",
+        "cross_entropy<T, 1, 32, int, 1>",
+        "cross_entropy<T, 4, 1024, i64, 0>",
         "mean_loss",
     ],
     "normalization.cu": [
@@ -48,6 +56,7 @@ INSTANCES = {
         for shape in ("5, 1, 32, 0", "1024, 4, 32, 1", "8192, 4, 256, 1")
     ],
     "optimizers.cu": ["square_sums", "begin_step", "sgd", "adamw"],
+    "pooling.cu": ["pooling<T, 4>", "pooling<bf16, 8>", "pooling_backward<T, 1>"],
     "positions.cu": [
         "rotary<T, 4>",
         "cached_attention<T, 64, 4, 16>",
@@ -63,6 +72,7 @@ INSTANCES = {
         "softmax<T, T, 256>",
         "softmax_backward<T, float, 32>",
     ],
+    "sorting.cu": ["sort_step<float>", "sort_step<u8>", "sort_step<i64>"],
     "sums.cu": ["sum_rows<T, 1>", "sum_rows<T, 4>"],
 }
 

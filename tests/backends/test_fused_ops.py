@@ -9,12 +9,21 @@ import pytest
 import minitorch_ut as mt
 from minitorch_ut.backends import get_backend
 from minitorch_ut.backends.composite import COARSE_OPS, Backend
-from minitorch_ut.backends.options import AdamWOptions, AttentionOptions, SgdOptions
+from minitorch_ut.backends.options import AdamWOptions, AttentionOptions, SgdOptions, Window
 from minitorch_ut.core import dispatch
 from tests.helpers import assert_close, normal
 
 MATRICES = [(1, 1), (3, 5), (37, 64), (300, 130), (70, 384), (5, 1100), (2, 8200)]
-KINDS = ["relu", "gelu", "gelu_exact"]
+KINDS = ["relu", "gelu", "gelu_exact", "silu", "sigmoid", "tanh"]
+# An image's shape, a convolution's outputs and groups, and its window.
+SLIDES = [
+    ((1, 1, 1, 1), 1, 1, Window((1, 1), (1, 1), (0, 0), (1, 1), (1, 1))),
+    ((5, 28, 28, 1), 32, 1, Window((3, 3), (1, 1), (1, 1), (1, 1), (28, 28))),
+    ((3, 14, 14, 32), 64, 1, Window((2, 2), (2, 2), (0, 0), (1, 1), (7, 7))),
+    ((2, 9, 12, 6), 9, 3, Window((3, 2), (2, 3), (1, 1), (1, 2), (5, 4))),
+    ((3, 6, 5, 8), 8, 8, Window((3, 4), (1, 1), (1, 1), (1, 1), (6, 5))),
+    ((2, 1, 37, 5), 7, 1, Window((1, 5), (1, 2), (0, 2), (1, 1), (1, 19))),
+]
 KEY = np.array([12345, 3_000_000_000])
 
 
@@ -113,6 +122,66 @@ def cached_attention(make, length, heads, shared, width, start):
     return (qkv, *cache, make.exact(start), width**-0.5), cache
 
 
+def _conv_operands(make, slide):
+    """An input, a weight, and the gradient of the output."""
+    shape, outputs, groups, window = SLIDES[slide]
+    weight = make.values(outputs, *window.kernel, shape[3] // groups) / 4
+    return make.values(*shape), weight, make.values(shape[0] * math.prod(window.out), outputs)
+
+
+def conv(make, slide, activation, bias):
+    x, weight, _ = _conv_operands(make, slide)
+    bias = make.values(len(weight)) if bias else None
+    return (x, weight, bias, activation, SLIDES[slide][3]), []
+
+
+def conv_backward(make, slide):
+    x, weight, grad = _conv_operands(make, slide)
+    return (grad, weight, x.shape, SLIDES[slide][3]), []
+
+
+def accumulate_conv(make, slide):
+    x, weight, grad = _conv_operands(make, slide)
+    total = make.buffer(*weight.shape[::-1]).T
+    return (total, grad, x, SLIDES[slide][3]), [total]
+
+
+def pooling(make, slide, takes_max):
+    """Through a ReLU, so that there are ties."""
+    shape, *_, window = SLIDES[slide]
+    return (make.place(normal(make.rng, *shape).clip(0), make.dtype), window, takes_max), []
+
+
+def pooling_backward(make, slide, takes_max):
+    shape, *_, window = SLIDES[slide]
+    grad = make.values(shape[0], *window.out, shape[3])
+    taps = make.exact(make.rng.integers(window.taps, size=grad.shape), "int32")
+    return (grad, taps if takes_max else None, shape, window), []
+
+
+def batch_moments(make, shape, tracks):
+    running = [make.buffer(shape[1]) if tracks else None for _ in range(2)]
+    return (make.values(*shape), *running, 0.25), running
+
+
+def batch_norm(make, shape):
+    weights = make.values(shape[1]), make.values(shape[1])
+    return (make.values(*shape), abs(make.buffer(2, shape[1])), *weights, 0.5), []
+
+
+def batch_norm_backward(make, shape, of_batch):
+    inputs = make.values(*shape), make.values(*shape), abs(make.buffer(2, shape[1]))
+    return (*inputs, make.values(shape[1]), 0.5, of_batch), []
+
+
+def argsort(make, shape):
+    return (make.values(*shape),), []
+
+
+def cumsum(make, shape):
+    return (make.values(*shape),), []
+
+
 def next_key(make, state):
     state = make.exact(state)
     return (state,), [state]
@@ -122,11 +191,13 @@ def dropout(make, shape, p, residual):
     return (make.values(*shape), make.exact(KEY), p, make.values(*shape) if residual else None), []
 
 
-def cross_entropy(make, shape, overwrite):
+def cross_entropy(make, shape, overwrite, smoothing=0.0):
     logits, targets = make.values(*shape), make.rng.integers(shape[1], size=shape[0])
     targets[1::3] = -100
     denominator = make.exact(7.0, make.wide) if overwrite else None
-    return (logits, make.exact(targets), -100, denominator, overwrite), [logits] * overwrite
+    return (logits, make.exact(targets), -100, denominator, overwrite, smoothing), [
+        logits
+    ] * overwrite
 
 
 def _tensor_lists(make, count, lists):
@@ -148,15 +219,18 @@ def _optimizer_arguments(make, count, lists, norm):
     return [weights, rounded, *rest], scalars
 
 
-def sgd(make, count, norm):
+def sgd(make, count, norm, extras):
     lists, scalars = _optimizer_arguments(make, count, 3, norm)
-    return (*lists, *scalars, SgdOptions(0.5, 1.0, 0.9, 0.1)), [x for each in lists for x in each]
+    options = SgdOptions(0.5, 1.0, 0.2 if extras else math.inf, 0.9, 0.1, float(extras))
+    return (*lists, *scalars, options), [x for each in lists for x in each]
 
 
-def adamw(make, count, norm):
+def adamw(make, count, norm, extras):
     lists, scalars = _optimizer_arguments(make, count, 4, norm)
     steps = make.exact([1, 30, 0]), tuple(i % 2 for i in range(count))
-    options = AdamWOptions(0.5, 1.0, 0.9, 0.999, 1e-3, 0.1)
+    options = AdamWOptions(
+        0.5, 1.0, 0.2 if extras else math.inf, 0.9, 0.999, 1e-3, 0.1, 0.3 * extras
+    )
     return (*lists, *steps, *scalars, options), [x for each in lists for x in each]
 
 
@@ -195,7 +269,28 @@ CASES = [
     (dropout, (3, 5), 1.0, True),
     *[(cross_entropy, shape, flag) for shape in [*MATRICES, (2, 17001)] for flag in (False, True)],
     *[(begin_step, count, flag) for count in (1, 70) for flag in (False, True)],
-    *[(op, n, norm) for op in (sgd, adamw) for n, norm in ((5, 0.5), (70, 4.0), (5, math.nan))],
+    *[
+        (op, *rest)
+        for op in (sgd, adamw)
+        for rest in ((5, 0.5, False), (70, 4.0, False), (5, math.nan, False), (5, 2.0, True))
+    ],
+    *[(cross_entropy, shape, True, 0.2) for shape in MATRICES],
+    *[(conv, slide, *rest) for slide in range(len(SLIDES)) for rest in ((None, 0), ("relu", 1))],
+    *[(conv, 3, kind, 1) for kind in (None, "gelu")],
+    *[(op, slide) for op in (conv_backward, accumulate_conv) for slide in range(len(SLIDES))],
+    *[
+        (op, slide, flag)
+        for op in (pooling, pooling_backward)
+        for slide in range(len(SLIDES))
+        for flag in (False, True)
+    ],
+    *[
+        (op, shape, flag)
+        for op in (batch_moments, batch_norm_backward)
+        for shape in [*MATRICES[1:6], (9000, 8)]
+        for flag in (False, True)
+    ],
+    *[(op, shape) for op in (batch_norm, argsort, cumsum) for shape in MATRICES[:6]],
 ]
 
 
@@ -212,7 +307,7 @@ def unfuse(replace_op, backend):
 def assert_all_close(results, expected, dtype):
     for result, wanted in zip(results, expected, strict=True):
         if result is not None and wanted is not None:
-            exact = result.dtype == "int64"
+            exact = result.dtype.kind == "i"
             assert_close(result, wanted, "float64" if exact else dtype)
 
 

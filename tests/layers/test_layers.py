@@ -9,12 +9,21 @@ from tests.helpers import assert_close, assert_equal, gradients, normal
 
 RNG = np.random.default_rng(0)
 X, KEYS, IDS = normal(RNG, 2, 5, 8), normal(RNG, 2, 3, 8), RNG.integers(7, size=(2, 5))
+IMAGES = normal(RNG, 2, 4, 7, 6)
 MASKS = {"allow": RNG.random((5, 3)) < 0.7, "key_lengths": np.array([3, 1])}
 
 
 def tied():
     embedding = layers.Embedding(7, 8)
     return layers.Sequential(embedding, layers.TiedHead(embedding))
+
+
+def in_eval_mode(layer):
+    layer.running_mean.assign(X[0, 0, :4])
+    layer.running_var.assign(abs(X[0, 1, :4]))
+    container = layers.Sequential(layer)
+    layer.eval()
+    return container
 
 
 # How to make a layer, its inputs and its options.
@@ -48,6 +57,51 @@ CASES = {
         [X, KEYS, -KEYS],
         MASKS,
     ),
+    "LeakyReLU": (lambda: layers.LeakyReLU(0.2), [X], {}),
+    "Sigmoid": (layers.Sigmoid, [X], {}),
+    "Tanh": (layers.Tanh, [X], {}),
+    "SiLU": (layers.SiLU, [IMAGES], {}),
+    "LogSoftmax": (lambda: layers.LogSoftmax(1), [X], {}),
+    "Flatten": (layers.Flatten, [IMAGES], {}),
+    "Add": (layers.Add, [X, X[:, :1], -X[:, :, :1]], {}),
+    "Concatenate": (lambda: layers.Concatenate(1), [X, KEYS, KEYS[:, :1]], {}),
+    "SinusoidalPositions": (lambda: layers.SinusoidalPositions(7), [X[..., :7]], {}),
+    "Conv1d": (lambda: layers.Conv1d(5, 3, 3, stride=2, padding=2), [X], {}),
+    "Conv1d same, even kernel": (lambda: layers.Conv1d(5, 5, 4, padding="same", groups=5), [X], {}),
+    "Conv2d": (lambda: layers.Conv2d(4, 8, 3, padding=1), [IMAGES], {}),
+    "Conv2d with everything": (
+        lambda: layers.Conv2d(4, 6, (2, 3), (2, 1), (1, 0), (1, 2), groups=2, bias=False),
+        [IMAGES],
+        {},
+    ),
+    "Conv2d fused, then pooled": (
+        lambda: layers.Sequential(layers.Conv2d(4, 3, 1), layers.SiLU(), layers.AvgPool2d(2)),
+        [IMAGES],
+        {},
+    ),
+    "MaxPool2d": (lambda: layers.MaxPool2d(2), [IMAGES], {}),
+    "MaxPool2d overlapping": (lambda: layers.MaxPool2d(3, (1, 2), 1, (2, 1)), [IMAGES], {}),
+    "AvgPool2d": (lambda: layers.AvgPool2d((3, 2), 1, 1), [IMAGES], {}),
+    "GlobalAvgPool": (layers.GlobalAvgPool, [IMAGES], {}),
+    "BatchNorm1d": (lambda: layers.BatchNorm1d(8), [X[:, :4].reshape(8, 8)], {}),
+    "BatchNorm1d bare": (lambda: layers.BatchNorm1d(5, 0.1, 0.1, False, False), [X], {}),
+    "BatchNorm2d": (lambda: layers.BatchNorm2d(4), [IMAGES], {}),
+    "BatchNorm2d in eval mode": (lambda: in_eval_mode(layers.BatchNorm2d(4)), [IMAGES], {}),
+    "TransformerEncoderLayer": (
+        lambda: layers.TransformerEncoderLayer(8, 2, 6, activation="silu"),
+        [X],
+        {"key_lengths": np.array([5, 2])},
+    ),
+    **{
+        f"TransformerDecoderLayer norm_first={first}": (
+            lambda first=first: layers.TransformerDecoderLayer(
+                8, 2, 6, 0.1, "gelu", norm_first=first
+            ),
+            [X, KEYS],
+            {"memory_allow": MASKS["allow"], "memory_lengths": MASKS["key_lengths"]},
+        )
+        for first in (False, True)
+    },
     "Dropout": (lambda: layers.Dropout(0.3), [X], {}),
     "Embedding": (lambda: layers.Embedding(7, 3), [IDS], {}),
     "PositionEmbedding": (lambda: layers.PositionEmbedding(6, 8), [X], {}),
@@ -65,8 +119,9 @@ CASES = {
 }
 
 
-def test_every_layer_has_a_case():
-    assert {name.split()[0] for name in CASES} == set(layers.__all__)
+def test_every_exported_layer_has_a_gradient_check():
+    checked = {type(module) for make, *_ in CASES.values() for module in make()._modules()}
+    assert checked == {getattr(layers, name) for name in layers.__all__}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -170,7 +225,7 @@ def test_attention_with_a_replaced_projection():
     ("mistake", "message"),
     [
         (lambda: layers.Linear(0, 2), "in_features must be a positive integer, got 0"),
-        (lambda: layers.Linear(2, 2, activation="tanh"), "activation must be None, 'relu'"),
+        (lambda: layers.Linear(2, 2, activation="swish"), "activation must be None, 'relu'"),
         (lambda: layers.Linear(8, 2)(IDS), "needs floats, got int64"),
         (lambda: layers.Embedding(7, 2)(X), "each id must be integers, got float32"),
         (lambda: layers.Dropout(1.5), "p must be a number from 0 to 1"),
@@ -180,6 +235,15 @@ def test_attention_with_a_replaced_projection():
         (lambda: layers.MultiHeadAttention(8, 3), "3 heads do not divide width 8"),
         (lambda: layers.MultiHeadAttention(8, 4, kv_heads=3), "3 kv_heads do not divide 4 heads"),
         (lambda: layers.MultiHeadAttention(6, 2, rotary_base=10), "heads of even width"),
+        (lambda: layers.Conv2d(4, 6, 3, groups=3), "3 groups do not divide both 4 in_channels"),
+        (lambda: layers.Conv2d(4, 6, 0), "kernel_size must be one number or two, from 1"),
+        (lambda: layers.Conv1d(4, 6, 3, 2, "same"), "padding 'same' needs a stride of 1"),
+        (lambda: layers.Conv2d(6, 6, 3)(IMAGES), r"expected \[batch, 6, height, width\]"),
+        (lambda: layers.Conv2d(4, 6, 7)(IMAGES), r"kernel spans \(7, 7\), more than .*\(7, 6\)"),
+        (lambda: layers.MaxPool2d(2, padding=2), "over half of the kernel"),
+        (lambda: layers.AvgPool2d(2)(X), r"expected input \[batch, channels, height, width\]"),
+        (lambda: layers.BatchNorm2d(5)(X), r"expected \[batch, 5, height, width\]"),
+        (lambda: layers.BatchNorm1d(8)(X[0, :1]), "more than one value of each channel"),
         (lambda: layers.SwiGLU()(X[..., :3]), "a last axis of even length"),
         (lambda: layers.MultiHeadAttention(8, 2)(X, X), "query, key and value; got 2"),
         (lambda: layers.MultiHeadAttention(8, 2)(X, X, KEYS), "different lengths"),

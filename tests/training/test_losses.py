@@ -107,3 +107,38 @@ def test_mse(device, dtype):
 def test_mistakes_name_their_cause(mistake, message):
     with pytest.raises(mt.Error, match=message):
         mistake()
+
+
+def test_binary_cross_entropy_at_the_extremes(device):
+    logits = mt.tensor([np.inf, -np.inf, -200, 0], device=device)
+    loss, grad = mt.binary_cross_entropy_with_logits(logits, [True, False, True, False])
+    assert loss.item() == pytest.approx((200 + np.log(2)) / 4)
+    assert grad.tolist() == [0, 0, -0.25, 0.125]
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        mt.l1,
+        mt.huber,
+        lambda x, y: mt.huber(x, y, 0.3, denominator=5),
+        lambda x, y: mt.binary_cross_entropy_with_logits(x, abs(y) % 1, pos_weight=[1.0, 2, 3]),
+        lambda x, _: mt.cross_entropy(x, [2, -100, 0, 1], label_smoothing=0.3),
+    ],
+)
+def test_each_gradient_is_its_losss_own(device, dtype, rng, loss_of):
+    x, y = normal(rng, 2, 4, 3)
+
+    class Loss(mt.Layer):
+        def forward(self, x):
+            loss, grad = loss_of(x, y)
+            self.save(grad)
+            return loss
+
+        def backward(self, grad):
+            return grad * self.saved()[0]
+
+    mt.gradcheck(Loss(), x)
+    expected = loss_of(mt.tensor(x, "float64"), y)
+    for result, wanted in zip(loss_of(mt.tensor(x, dtype, device), y), expected, strict=True):
+        assert_close(result, wanted, dtype)

@@ -137,3 +137,68 @@ def test_warmup_cosine():
     rate = mt.warmup_cosine(1.0, 110, warmup=10, min_lr=0.1)
     assert_close([rate(step) for step in (0, 9, 10, 60, 110, 999)], [0.1, 1, 1, 0.55, 0.1, 0.1])
     assert mt.warmup_cosine(1.0, 5, warmup=5)(4) == 1
+
+
+@pytest.mark.parametrize("make", [mt.SGD, mt.Adam, mt.Muon])
+def test_clamping_equals_clamping_by_hand(device, rng, make):
+    grads, results = normal(rng, 3, 4, 5), []
+    for options, limit in (({"clip_value": 0.5}, np.inf), ({}, 0.5)):
+        (w,) = weights(device, np.ones((4, 5)))
+        optimizer = make([w], 0.1, **options)
+        for grad in grads:
+            w.accumulate(grad.clip(-limit, limit))
+            optimizer.step()
+        results.append(w)
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
+def test_muon_steps_along_the_nearest_orthogonal_matrix(device, dtype, rng, shape):
+    trained, grads = weights(device, *np.zeros((2, *shape)), dtype=dtype), normal(rng, 2, *shape)
+    optimizer = mt.Muon(trained, 1.0, weight_decay=0)
+
+    @mt.capture(optimizer)
+    def step(grads):
+        for w, grad in zip(trained, grads, strict=True):
+            w.accumulate(grad)
+        optimizer.step()
+
+    for given in (grads * np.nan, grads * np.inf, grads):
+        step(given)
+    assert optimizer.skipped_steps == 2
+    for w, grad in zip(trained, grads, strict=True):
+        left, _, right = np.linalg.svd(grad, full_matrices=False)
+        turned = -left.T @ w.numpy() @ right.T / max(1, shape[1] / shape[0]) ** 0.5
+        assert abs(turned - 0.93 * np.eye(8)).max() < 0.3
+        assert not w.grad.any()
+    with pytest.raises(mt.Error, match=r"trains matrices, but got a parameter of shape \(2,\)"):
+        mt.Muon(layers.Linear(3, 2).parameters())
+
+
+def test_the_weight_average(device, dtype, tmp_path):
+    model = layers.Sequential(Scale(0.0), layers.BatchNorm1d(1)).to(device, dtype)
+    average = mt.EMA(model, decay=0.75)
+    update = mt.capture(average)(average.update)
+    for value in (8.0, 4.0, 3.0 + 2**-10):
+        model[0].w.assign(value)
+        model[1].running_mean.assign(value)
+        update()
+    mt.save(average, tmp_path / "file")
+    mt.load(average := mt.EMA(model), tmp_path / "file")
+    assert average.module[0].w.item() == 6 + 2**-12
+    assert average.module[1].running_mean.item() == 3 + 2**-10
+    assert (average.updates.item(), average.module.training) == (3, False)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [
+        (mt.warmup_constant(4), [4] * 8),
+        (mt.warmup_constant(4, warmup=4), [1, 2, 3, 4, 4, 4, 4, 4]),
+        (mt.warmup_linear(6, 6, warmup=2, min_lr=2), [3, 6, 6, 5, 4, 3, 2, 2]),
+        (mt.warmup_stable_decay(6, 6, warmup=2, decay=3), [3, 6, 6, 6, 4, 2, 0, 0]),
+        (mt.warmup_stable_decay(6, 10), [6] * 9 + [3, 0]),
+    ],
+)
+def test_the_other_schedules(schedule, rates):
+    assert list(map(schedule, range(len(rates)))) == pytest.approx(rates)

@@ -4,15 +4,25 @@ A method's docstring says what its kernel takes; `minitorch-ut doctor` prints it
 """
 
 from minitorch_ut.backends.cpu.fused.attention import AttentionOps
+from minitorch_ut.backends.cpu.fused.batch_norm import BatchNormOps
 from minitorch_ut.backends.cpu.fused.dense import DenseOps
 from minitorch_ut.backends.cpu.fused.losses import LossOps
 from minitorch_ut.backends.cpu.fused.normalization import NormalizationOps
 from minitorch_ut.backends.cpu.fused.optimizers import OptimizerOps
 from minitorch_ut.backends.cpu.fused.positions import PositionOps
 from minitorch_ut.backends.cpu.fused.random import RandomOps
+from minitorch_ut.backends.cpu.fused.windows import WindowOps
 
 
 class CpuBackend(
-    AttentionOps, DenseOps, LossOps, NormalizationOps, OptimizerOps, PositionOps, RandomOps
+    AttentionOps,
+    BatchNormOps,
+    DenseOps,
+    LossOps,
+    NormalizationOps,
+    OptimizerOps,
+    PositionOps,
+    RandomOps,
+    WindowOps,
 ):
     pass

@@ -21,13 +21,15 @@ class LossOps(FusedOps):
         ignore_index: int,
         denominator: Array | None,
         overwrite: bool,
+        smoothing: float,
     ) -> Arrays:
         """float32"""
         in_place = overwrite and logits.flags.c_contiguous
         grad = logits if in_place else self.copy(logits, FLOAT32)
         loss, losses = self.empty((), FLOAT32), self.empty(targets.shape, FLOAT64)
         arrays = loss, losses, grad, self.cast(targets, INT64), denominator
-        self.launch(_cross_entropy, self.kernels.losses.cross_entropy, *arrays, ignore_index)
+        kernel = self.kernels.losses.cross_entropy
+        self.launch(_cross_entropy, kernel, *arrays, ignore_index, smoothing)
         return loss, None if in_place else grad
 
 
@@ -39,9 +41,10 @@ def _cross_entropy(
     targets: Array,
     denominator: Array | None,
     ignore_index: int,
+    smoothing: float,
 ) -> None:
     counted = targets[targets != ignore_index]
     check_range(counted, logits.shape[1], "target")
     share = 1 / np.float64(max(len(counted), 1) if denominator is None else denominator)
-    kernel(losses, logits, targets, ignore_index, f32(share))
+    kernel(losses, logits, targets, ignore_index, f32(share), f32(smoothing))
     loss[...] = losses.sum() * share

@@ -11,16 +11,32 @@ from minitorch_ut.backends.cpu.kernels.jit import Floats, inline, parallel, seri
 from minitorch_ut.backends.cpu.kernels.scalar import HALF, ONE, ZERO, exp
 from minitorch_ut.backends.cpu.kernels.sums import add_row, add_rows
 
-RELU, GELU, GELU_EXACT = range(3)
-KINDS = {"relu": RELU, "gelu": GELU, "gelu_exact": GELU_EXACT}
+KINDS = {x: i for i, x in enumerate(("relu", "gelu", "gelu_exact", "silu", "sigmoid", "tanh"))}
+RELU, GELU, GELU_EXACT, SILU, SIGMOID, TANH = KINDS.values()
 # The tanh form is x * sigmoid(LINEAR x + CUBIC x^3).
 LINEAR, CUBIC = f32(2 * GELU_SCALE), f32(2 * GELU_SCALE * GELU_CUBIC)
 ROOT_HALF, NORMAL_PEAK = f32(math.sqrt(0.5)), f32(1 / math.sqrt(2 * math.pi))
 
 
 @inline
+def _sigmoid(x: f32) -> f32:
+    y: f32 = ONE / (ONE + exp(-x))
+    return y
+
+
+@inline
+def _tanh(x: f32) -> f32:
+    """Near zero, the sigmoid form would cancel, so a series takes over."""
+    s = x * x
+    series = x * (ONE + s * (f32(-1 / 3) + s * (f32(2 / 15) + s * f32(-17 / 315))))
+    far = f32(2) * _sigmoid(x + x) - ONE
+    y: f32 = series if s < f32(0.04) else far
+    return y
+
+
+@inline
 def _gate(x: f32) -> f32:
-    gate: f32 = ONE / (ONE + exp(-x * (LINEAR + CUBIC * x * x)))
+    gate: f32 = _sigmoid(x * (LINEAR + CUBIC * x * x))
     return gate
 
 
@@ -37,6 +53,15 @@ def _forward(y: Floats, x: Floats, kind: int) -> None:
     elif kind == GELU:
         for i in range(len(x)):
             y[i] = x[i] * _gate(x[i])
+    elif kind == SILU:
+        for i in range(len(x)):
+            y[i] = x[i] * _sigmoid(x[i])
+    elif kind == SIGMOID:
+        for i in range(len(x)):
+            y[i] = _sigmoid(x[i])
+    elif kind == TANH:
+        for i in range(len(x)):
+            y[i] = _tanh(x[i])
     else:
         for i in range(len(x)):
             y[i] = x[i] * _exact_gate(x[i])
@@ -53,6 +78,15 @@ def _backward(dx: Floats, grad: Floats, x: Floats, kind: int) -> None:
             gate = _gate(x[i])
             slope = gate * (ONE - gate) * (LINEAR + f32(3) * CUBIC * x[i] * x[i])
             dx[i] = grad[i] * (gate + x[i] * slope)
+    elif kind in (SILU, SIGMOID):
+        for i in range(len(x)):
+            gate = _sigmoid(x[i])
+            slope = gate * (ONE - gate)
+            dx[i] = grad[i] * (slope if kind == SIGMOID else gate + x[i] * slope)
+    elif kind == TANH:
+        for i in range(len(x)):
+            gate = _sigmoid(x[i] + x[i])
+            dx[i] = grad[i] * f32(4) * gate * (ONE - gate)
     else:
         for i in range(len(x)):
             slope = NORMAL_PEAK * exp(-HALF * x[i] * x[i])
@@ -100,7 +134,7 @@ def _swiglu_backward(
     gate_grad: Floats, value_grad: Floats, grad: Floats, gate: Floats, value: Floats
 ) -> None:
     for i in range(len(grad)):
-        opened = ONE / (ONE + exp(-gate[i]))
+        opened = _sigmoid(gate[i])
         gate_grad[i] = grad[i] * value[i] * opened * (ONE + gate[i] * (ONE - opened))
         value_grad[i] = grad[i] * gate[i] * opened
 

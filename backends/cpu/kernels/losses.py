@@ -4,13 +4,21 @@ import numpy as np
 from numba import prange
 from numpy import float32 as f32
 
-from minitorch_ut.backends.cpu.kernels.jit import Floats, Integers, parallel
+from minitorch_ut.backends.cpu.kernels.jit import Floats, Integers, parallel, serial
 from minitorch_ut.backends.cpu.kernels.softmax import exponentiate
+
+
+@serial
+def _mean(row: Floats) -> float:
+    total = 0.0
+    for i in range(len(row)):
+        total += float(row[i])
+    return total / len(row)
 
 
 @parallel
 def cross_entropy(
-    losses: Floats, logits: Floats, targets: Integers, ignore: int, share: f32
+    losses: Floats, logits: Floats, targets: Integers, ignore: int, share: f32, smoothing: f32
 ) -> None:
     """Writes each row's loss, and replaces `logits` by their gradient."""
     for index in prange(len(logits)):
@@ -19,10 +27,12 @@ def cross_entropy(
             losses[index] = 0
             row[:] = 0
             continue
-        chosen = row[target]
+        chosen = np.float64(row[target])
+        if smoothing:
+            chosen += smoothing * (_mean(row) - chosen)
         peak, total = exponentiate(row)
-        losses[index] = np.log(np.float64(total)) - (np.float64(chosen) - peak)
-        scale = share / total
+        losses[index] = np.log(np.float64(total)) - (chosen - peak)
+        scale, spread = share / total, share * smoothing / f32(len(row))
         for i in range(len(row)):
-            row[i] *= scale
-        row[target] -= share
+            row[i] = row[i] * scale - spread
+        row[target] -= share - share * smoothing

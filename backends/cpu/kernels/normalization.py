@@ -4,15 +4,9 @@ import numpy as np
 from numba import prange
 from numpy import float32 as f32
 
-from minitorch_ut.backends.cpu.kernels.jit import Floats, ordered, parallel, serial, share
-from minitorch_ut.backends.cpu.kernels.scalar import ONE, ZERO
+from minitorch_ut.backends.cpu.kernels.jit import Floats, parallel, serial, share
+from minitorch_ut.backends.cpu.kernels.scalar import ONE, ZERO, centred
 from minitorch_ut.backends.cpu.kernels.sums import add_rows
-
-
-@ordered
-def _centred(x: f32, mean: f32) -> f32:
-    """Reordering this subtraction would lose a small spread around a large mean."""
-    return x - mean
 
 
 @serial
@@ -26,10 +20,10 @@ def _forward(
             total += x[row, i]
         mean = total / f32(width)
         for i in range(width):
-            spread += _centred(x[row, i], mean) * _centred(x[row, i], mean)
+            spread += centred(x[row, i], mean) * centred(x[row, i], mean)
         inverse = ONE / np.sqrt(spread / f32(width) + eps)
         for i in range(width):
-            y[row, i] = _centred(x[row, i], mean) * inverse * weight[i] + bias[i]
+            y[row, i] = centred(x[row, i], mean) * inverse * weight[i] + bias[i]
         stats[row, 0], stats[row, 1] = mean, inverse
 
 
@@ -70,11 +64,11 @@ def _backward(
         for i in range(width):
             scaled = grad[row, i] * weight[i]
             total += scaled
-            along_normal += scaled * _centred(x[row, i], mean)
+            along_normal += scaled * centred(x[row, i], mean)
         total = total / f32(width) if centres else ZERO
         along_normal *= inverse / f32(width)
         for i in range(width):
-            g, normal = grad[row, i], _centred(x[row, i], mean) * inverse
+            g, normal = grad[row, i], centred(x[row, i], mean) * inverse
             dx[row, i] = (g * weight[i] - total - normal * along_normal) * inverse
             weight_sums[i] += g * normal
             bias_sums[i] += g

@@ -60,17 +60,23 @@ def _clip_factor(norm: float, clip_norm: float) -> f32:
     return f32(min(clip_norm / (norm + 1e-6), 1.0))
 
 
+@inline
+def _clamped(grad: f32, limit: float) -> f32:
+    return min(max(grad, f32(-limit)), f32(limit))
+
+
 @serial
 def _sgd(row: Integers, lr: float, norm: float, options: Any, worker: int, workers: int) -> None:
     grad, weight = _part(row, GRAD, worker, workers), _part(row, WEIGHT, worker, workers)
     velocity = _part(row, MEAN, worker, workers)
-    lr_scale, clip_norm, momentum, decay = options
+    lr_scale, clip_norm, clip_value, momentum, decay, nesterov = options
     rate, clip = f32(lr * lr_scale), _clip_factor(norm, clip_norm)
     for i in range(len(weight) if np.isfinite(norm) else 0):
-        change = grad[i] * clip + f32(decay) * weight[i]
+        change = _clamped(grad[i] * clip, clip_value) + f32(decay) * weight[i]
         if len(velocity):
-            change += f32(momentum) * velocity[i]
-            velocity[i] = ZERO if abs(change) < SMALLEST else change
+            moved = change + f32(momentum) * velocity[i]
+            velocity[i] = ZERO if abs(moved) < SMALLEST else moved
+            change = change + f32(momentum) * moved if nesterov else moved
         weight[i] -= rate * change
     grad[:] = 0
 
@@ -91,12 +97,12 @@ def _adamw(
     if not np.isfinite(norm):
         grad[:] = 0
         return
-    lr_scale, clip_norm, beta1, beta2, eps, decay = options
+    lr_scale, clip_norm, clip_value, beta1, beta2, eps, decay, penalty = options
     rate, clip = f32(lr * lr_scale), _clip_factor(norm, clip_norm)
     mean_gain, mean_unbias = f32(1 - beta1), f32(1 / (1 - beta1**step))
     square_gain, square_unbias = f32(1 - beta2), f32(1 / (1 - beta2**step))
     for i in range(len(weight)):
-        g = grad[i] * clip
+        g = _clamped(grad[i] * clip, clip_value) + f32(penalty) * weight[i]
         m = mean[i] + mean_gain * (g - mean[i])
         s = square[i] + square_gain * (g * g - square[i])
         change = m * mean_unbias / (np.sqrt(s * square_unbias) + f32(eps))

@@ -4,15 +4,27 @@ A method's docstring says what its kernel takes; `minitorch-ut doctor` prints it
 """
 
 from minitorch_ut.backends.cuda.fused.attention import AttentionOps
+from minitorch_ut.backends.cuda.fused.batch_norm import BatchNormOps
 from minitorch_ut.backends.cuda.fused.dense import DenseOps
 from minitorch_ut.backends.cuda.fused.losses import LossOps
 from minitorch_ut.backends.cuda.fused.normalization import NormalizationOps
 from minitorch_ut.backends.cuda.fused.optimizers import OptimizerOps
 from minitorch_ut.backends.cuda.fused.positions import PositionOps
 from minitorch_ut.backends.cuda.fused.random import RandomOps
+from minitorch_ut.backends.cuda.fused.sorting import SortingOps
+from minitorch_ut.backends.cuda.fused.windows import WindowOps
 
 
 class CudaBackend(
-    AttentionOps, DenseOps, LossOps, NormalizationOps, OptimizerOps, PositionOps, RandomOps
+    AttentionOps,
+    BatchNormOps,
+    DenseOps,
+    LossOps,
+    NormalizationOps,
+    OptimizerOps,
+    PositionOps,
+    RandomOps,
+    SortingOps,
+    WindowOps,
 ):
     pass

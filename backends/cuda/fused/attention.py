@@ -1,23 +1,18 @@
 """Softmax, and attention by cuDNN. What cuDNN cannot take runs as batched matmuls and softmax."""
 
-import functools
 import math
 import struct
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from minitorch_ut.backends.composite import Arrays
 from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.cuda.cudnn_attention import attend
 from minitorch_ut.backends.cuda.fused.base import FusedOps, has_kernel
 from minitorch_ut.backends.cuda.launch import BLOCK, WARP, address, blocks_for
 from minitorch_ut.backends.dtypes import BFLOAT16, BOOL, FLOAT32, DType
 from minitorch_ut.backends.options import AttentionOptions
 from minitorch_ut.backends.settings import settings
-from minitorch_ut.errors import DeviceError
-
-if TYPE_CHECKING:
-    from minitorch_ut.backends.cuda.cudnn_attention import CudnnAttention
 
 # `Mask` of softmax.cu.
 MASK = struct.Struct("=Q7q")
@@ -33,22 +28,6 @@ def _row_geometry(x: Array) -> tuple[int, int, int, int]:
 
 
 class AttentionOps(FusedOps):
-    @functools.cached_property
-    def cudnn(self) -> "CudnnAttention":
-        # Loaded on first use: a model without attention should not wait for it.
-        try:
-            from minitorch_ut.backends.cuda.cudnn_attention import CudnnAttention
-
-            return CudnnAttention()
-        except (ImportError, OSError, RuntimeError) as error:
-            raise DeviceError(
-                f"cuDNN failed to load ({error}); it comes with the cuda12 and cuda13 extras, "
-                'as in `pip install ".[cuda13]"`'
-            ) from error
-
-    def versions(self) -> dict[str, str]:
-        return super().versions() | {"cuDNN": self.cudnn.version}
-
     def softmax(
         self, x: Array, dtype: DType, scale: float, allow: Array | None, causal: bool
     ) -> Array:
@@ -147,7 +126,7 @@ class AttentionOps(FusedOps):
         stats = self.empty((batch, heads, length, 1), FLOAT32)
         bias, sees, options = self._bias(q, k, allow, options)
         arrays = *map(self._aligned, (q, k, v)), out.swapaxes(1, 2), stats
-        self.cudnn.run(arrays, bias, key, options)
+        attend(self.cudnn, arrays, bias, key, options)
         return self._zero_unless(sees, out), stats
 
     def attention_backward(
@@ -172,5 +151,5 @@ class AttentionOps(FusedOps):
         grad = self._zero_unless(sees, grad.swapaxes(1, 2)).swapaxes(1, 2)
         arrays = *map(self._aligned, (q, k, v)), out, memo, self._aligned(grad), *grads
         quicker = self.capability == 90 and k.shape[2] <= SHORT_CONTEXT
-        self.cudnn.run(arrays, bias, key, options, settings.deterministic or quicker)
+        attend(self.cudnn, arrays, bias, key, options, settings.deterministic or quicker)
         return results

@@ -1,5 +1,6 @@
 """What the fused families share."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.cuda.cudnn_graphs import Cudnn
 from minitorch_ut.backends.cuda.launch import address, blocks_for, pack_size
 from minitorch_ut.backends.cuda.primitives import CupyBackend
 from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32
@@ -29,6 +31,13 @@ def _column_sums(total: Array | None, partials: Array | None) -> Any:
 
 
 class FusedOps(CupyBackend):
+    @functools.cached_property
+    def cudnn(self) -> Cudnn:
+        return Cudnn()
+
+    def versions(self) -> dict[str, str]:
+        return super().versions() | {"cuDNN": self.cudnn.version}
+
     def pack_optional(self, x: Array | None) -> Array | None:
         return None if x is None else self.pack(x)
 

@@ -1,11 +1,17 @@
 """Linear and the activations."""
 
+from typing import Any
+
 from minitorch_ut.backends.composite import Arrays
 from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.cuda.cublas import NoAlgorithm
 from minitorch_ut.backends.cuda.fused.base import FusedOps, can_add_into, has_kernel
 from minitorch_ut.backends.cuda.launch import WIDEST_ACCESS_BYTES, address, blocks_for, pack_size
 from minitorch_ut.backends.dtypes import BFLOAT16
+
+
+def _template(x: Array, pack: int, kind: str) -> tuple[Any, ...]:
+    return x.dtype, pack, "tanh_unit" if kind == "tanh" else kind
 
 
 class DenseOps(FusedOps):
@@ -64,7 +70,7 @@ class DenseOps(FusedOps):
         x, y = self.pack(x), self.empty(x.shape, x.dtype)
         pack = pack_size(x.size, x)
         grid = blocks_for(x.size // pack)
-        self.launch("activations.activation", (x.dtype, pack, kind), grid, (y, x, x.size))
+        self.launch("activations.activation", _template(x, pack, kind), grid, (y, x, x.size))
         return y
 
     def activation_backward(
@@ -78,7 +84,7 @@ class DenseOps(FusedOps):
         grid = self.column_grid(x, pack)
         with self.column_sums(bias_grad, grid[1]) as sums:
             args = sums, dx, grad, x, *x.shape
-            self.launch("activations.activation_backward", (x.dtype, pack, kind), grid, args)
+            self.launch("activations.activation_backward", _template(x, pack, kind), grid, args)
         return dx, None
 
     def swiglu(self, x: Array) -> Array:

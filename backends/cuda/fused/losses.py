@@ -15,10 +15,13 @@ class LossOps(FusedOps):
         ignore_index: int,
         denominator: Array | None,
         overwrite: bool,
+        smoothing: float,
     ) -> Arrays:
         """float32, bfloat16"""
         if not has_kernel(logits):
-            return super().cross_entropy(logits, targets, ignore_index, denominator, overwrite)
+            return super().cross_entropy(
+                logits, targets, ignore_index, denominator, overwrite, smoothing
+            )
         (rows, classes), targets = logits.shape, self.pack(targets)
         source = self.as_rows(logits)
         in_place = overwrite and source is logits
@@ -35,9 +38,9 @@ class LossOps(FusedOps):
         arrays = losses, grad, grad_pitch, source, pitch, targets, denominator
         self.launch(
             "losses.cross_entropy",
-            (logits.dtype, pack, threads, targets.dtype),
+            (logits.dtype, pack, threads, targets.dtype, int(smoothing > 0)),
             rows,
-            (*arrays, classes, ignore_index, *self.fault_arguments("target")),
+            (*arrays, classes, ignore_index, smoothing, *self.fault_arguments("target")),
             threads,
         )
         self.launch("losses.mean_loss", (), 1, (loss, losses, denominator, rows), WIDE_BLOCK)

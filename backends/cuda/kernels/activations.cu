@@ -17,12 +17,50 @@ __device__ inline float sigmoid_for(float x) {
   return sizeof(T) == 2 ? __frcp_rn(1 + __expf(-x)) : 1 / (1 + expf(-x));
 }
 
+struct unchanged {
+  template <typename T>
+  __device__ static float forward(float x) { return x; }
+};
+
 struct relu {
   template <typename T>
   __device__ static float forward(float x) { return x < 0 ? 0 : x; }
 
   template <typename T>
   __device__ static float backward(float grad, float x) { return x <= 0 ? 0 : grad; }
+};
+
+struct sigmoid {
+  template <typename T>
+  __device__ static float forward(float x) { return sigmoid_for<T>(x); }
+
+  template <typename T>
+  __device__ static float backward(float grad, float x) {
+    const float open = sigmoid_for<T>(x);
+    return grad * open * (1 - open);
+  }
+};
+
+struct silu {
+  template <typename T>
+  __device__ static float forward(float x) { return x * sigmoid_for<T>(x); }
+
+  template <typename T>
+  __device__ static float backward(float grad, float x) {
+    const float open = sigmoid_for<T>(x);
+    return grad * open * (1 + x * (1 - open));
+  }
+};
+
+// The name `tanh` is the library's.
+struct tanh_unit {
+  template <typename T>
+  __device__ static float forward(float x) { return tanhf(x); }
+
+  template <typename T>
+  __device__ static float backward(float grad, float x) {
+    return 4 * sigmoid::backward<T>(grad, 2 * x);
+  }
 };
 
 struct gelu {
@@ -64,6 +102,20 @@ __global__ void __launch_bounds__(BLOCK) activation(T* y, const T* x, i64 size) 
   auto values = load<PACK>(x + at);
 #pragma unroll
   for (int i = 0; i < PACK; ++i) values.set(i, Activation::template forward<T>(values[i]));
+  values.store(y + at);
+}
+
+// In place, along rows of `width`.
+template <typename T, int PACK, typename Activation>
+__global__ void __launch_bounds__(BLOCK) add_bias(T* y, const T* bias, i64 size, i64 width) {
+  const i64 at = global_thread() * PACK;
+  if (at >= size) return;
+  const auto biases = load<PACK>(bias + at % width);
+  auto values = load<PACK>(y + at);
+#pragma unroll
+  for (int i = 0; i < PACK; ++i) {
+    values.set(i, Activation::template forward<T>(values[i] + biases[i]));
+  }
   values.store(y + at);
 }
 

@@ -37,6 +37,13 @@ template <typename T, int N>
 struct alignas(sizeof(T) * N) Pack {
   T values[N];
 
+  __device__ static Pack of(const float (&wide)[N]) {
+    Pack rounded;
+#pragma unroll
+    for (int i = 0; i < N; ++i) rounded.set(i, wide[i]);
+    return rounded;
+  }
+
   __device__ float operator[](int i) const { return float(values[i]); }
   __device__ void set(int i, float value) { values[i] = T(value); }
   __device__ void store(T* address) const { *reinterpret_cast<Pack*>(address) = *this; }

@@ -13,11 +13,11 @@ __global__ void __launch_bounds__(WIDE_BLOCK)
   if (threadIdx.x == 0) *denominator = fmaxf(count, 1);
 }
 
-// A running maximum, and the sum of exp(x - maximum).
+// A running maximum, the sum of exp(x - maximum), and the sum of x.
 template <typename T>
 struct RunningSoftmax {
   // Finite, so that a run of -inf logits makes no NaN.
-  float peak = -3.4e38f, total = 0;
+  float peak = -3.4e38f, total = 0, sum = 0;
 
   template <int N>
   __device__ void add(const Pack<T, N>& logits) {
@@ -27,17 +27,20 @@ struct RunningSoftmax {
     total *= exp_for<T>(peak - new_peak);
     peak = new_peak;
 #pragma unroll
-    for (int i = 0; i < N; ++i) total += exp_for<T>(logits[i] - peak);
+    for (int i = 0; i < N; ++i) {
+      total += exp_for<T>(logits[i] - peak);
+      sum += logits[i];
+    }
   }
 };
 
 // One block for each row. It reads the row twice, the second time from the cache. A bad target
 // gives NaN, so that its step is skipped.
-template <typename T, int PACK, int THREADS, typename Id>
+template <typename T, int PACK, int THREADS, typename Id, bool SMOOTHS>
 __global__ void __launch_bounds__(THREADS)
     cross_entropy(float* losses, T* grad, i64 grad_pitch, const T* logits, i64 pitch,
                   const Id* targets, const float* denominator, i64 classes, i64 ignored,
-                  Fault* fault, i64 what) {
+                  float smoothing, Fault* fault, i64 what) {
   const i64 row = blockIdx.x, target = targets[row];
   const bool counted = target != ignored, valid = target >= 0 && target < classes;
   const int packed_end = classes / PACK * PACK, leftover = packed_end + threadIdx.x;
@@ -56,6 +59,7 @@ __global__ void __launch_bounds__(THREADS)
     peak = reduce<THREADS>(running.peak, Max());
     total = reduce<THREADS>(running.total * exp_for<T>(running.peak - peak), Sum());
     loss = logf(total) - (chosen - peak);
+    if (SMOOTHS) loss += smoothing * (chosen - reduce<THREADS>(running.sum, Sum()) / classes);
     // Every thread has read the chosen logit before any overwrites it.
     __syncthreads();
   }
@@ -65,9 +69,11 @@ __global__ void __launch_bounds__(THREADS)
   }
 
   const float share = valid ? 1 / *denominator : not_a_number(), scale = share / total;
+  const float spread = SMOOTHS ? share * smoothing / classes : 0;
+  const float on_target = SMOOTHS ? share * (1 - smoothing) + spread : share;
   const int target_at = int(target);
   const auto gradient = [&](float logit, int at) {
-    return counted ? exp_for<T>(logit - peak) * scale - (at == target_at ? share : 0) : 0;
+    return counted ? exp_for<T>(logit - peak) * scale - (at == target_at ? on_target : spread) : 0;
   };
 #pragma unroll 2
   for (int at = threadIdx.x * PACK; at < packed_end; at += THREADS * PACK) {

@@ -75,7 +75,8 @@ __global__ void __launch_bounds__(1024)
 
 // Gives `rule(weight, grad, mean, square)`, which returns the new weight, each element in turn.
 template <typename Rule>
-__device__ inline void update(const Tensor& tensor, float norm, float clip_norm, Rule rule) {
+__device__ inline void update(const Tensor& tensor, float norm, float clip_norm, float clip_value,
+                              Rule rule) {
   const float clip = fminf(clip_norm / (norm + 1e-6f), 1);
   each_in_chunk(tensor, [&](i64 at, auto zeros) {
     constexpr int N = sizeof(zeros) / sizeof(float);
@@ -87,7 +88,8 @@ __device__ inline void update(const Tensor& tensor, float norm, float clip_norm,
       Pack<bf16, N> rounded;
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        weights.set(i, rule(weights[i], grads[i] * clip, means.values[i], squares.values[i]));
+        const float grad = fminf(fmaxf(grads[i] * clip, -clip_value), clip_value);
+        weights.set(i, rule(weights[i], grad, means.values[i], squares.values[i]));
         rounded.set(i, weights[i]);
       }
       weights.store(tensor.weight + at);
@@ -101,28 +103,31 @@ __device__ inline void update(const Tensor& tensor, float norm, float clip_norm,
 
 __global__ void __launch_bounds__(BLOCK)
     sgd(const __grid_constant__ Tensors tensors, const float* lr, const float* norm, float lr_scale,
-        float clip_norm, float momentum, float decay) {
+        float clip_norm, float clip_value, float momentum, float decay, float nesterov) {
   const float rate = *lr * lr_scale;
-  update(tensors.of_this_block(), *norm, clip_norm,
+  update(tensors.of_this_block(), *norm, clip_norm, clip_value,
          [&](float weight, float grad, float& velocity, float&) {
-           velocity = momentum * velocity + grad + decay * weight;
-           return weight - rate * velocity;
+           grad += decay * weight;
+           velocity = momentum * velocity + grad;
+           return weight - rate * (nesterov != 0 ? grad + momentum * velocity : velocity);
          });
 }
 
 // The gains are 1 - beta, which float holds more exactly than it does beta.
 __global__ void __launch_bounds__(BLOCK)
     adamw(const __grid_constant__ Tensors tensors, const i64* counts, const float* lr,
-          const float* norm, float lr_scale, float clip_norm, float mean_gain, float square_gain,
-          float eps, float decay) {
+          const float* norm, float lr_scale, float clip_norm, float clip_value, float mean_gain,
+          float square_gain, float eps, float decay, float penalty) {
   const Tensor tensor = tensors.of_this_block();
   const float rate = *lr * lr_scale, step = counts[tensor.position];
   const float mean_unbias = -1 / expm1f(step * log1pf(-mean_gain));
   const float square_unbias = -1 / expm1f(step * log1pf(-square_gain));
-  update(tensor, *norm, clip_norm, [&](float weight, float grad, float& mean, float& square) {
+  const auto rule = [&](float weight, float grad, float& mean, float& square) {
+    grad += penalty * weight;
     mean += mean_gain * (grad - mean);
     square += square_gain * (grad * grad - square);
     const float change = mean * mean_unbias / (sqrtf(square * square_unbias) + eps);
     return weight - rate * (change + decay * weight);
-  });
+  };
+  update(tensor, *norm, clip_norm, clip_value, rule);
 }

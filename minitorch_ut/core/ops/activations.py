@@ -3,8 +3,10 @@
 from typing import Any
 
 from minitorch_ut.core import dispatch
+from minitorch_ut.core.ops.channels import channels_last, channels_second, lies_channels_last
 from minitorch_ut.core.ops.checks import as_gradient
-from minitorch_ut.core.ops.creation import as_floats
+from minitorch_ut.core.ops.creation import as_floats, widened
+from minitorch_ut.core.ops.elementwise import exp, log1p, maximum
 from minitorch_ut.core.ops.linalg import as_matrix
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.core.views import as_axis
@@ -16,13 +18,18 @@ def gelu_kind(approximate: bool) -> str:
 
 
 def activate(x: Any, kind: str) -> Tensor:
-    y: Tensor = dispatch.run("activation", *as_floats(kind, x), kind)
+    (x,) = as_floats(kind, x)
+    if lies_channels_last(x):
+        return channels_second(activate(channels_last(x), kind))
+    y: Tensor = dispatch.run("activation", x, kind)
     return y
 
 
 def activate_backward(grad: Any, x: Any, kind: str) -> Tensor:
     (x,) = as_floats(f"{kind}_backward", x)
     grad = as_gradient(f"{kind}_backward", grad, x, x.shape)
+    if lies_channels_last(x):
+        return channels_second(activate_backward(channels_last(grad), channels_last(x), kind))
     matrices = as_matrix(grad[None]), as_matrix(x[None])
     dx: Tensor = dispatch.run("activation_backward", *matrices, kind, None, updates=[None])
     return dx.reshape(x.shape)
@@ -45,6 +52,13 @@ def gelu(x: Any, approximate: bool = True) -> Tensor:
 def gelu_backward(grad: Any, x: Any, approximate: bool = True) -> Tensor:
     """`x` is the input."""
     return activate_backward(grad, x, gelu_kind(approximate))
+
+
+def softplus(x: Any) -> Tensor:
+    """`log(1 + exp(x))`, without overflow. Its derivative is `sigmoid(x)`."""
+    (x,) = as_floats("softplus", x)
+    wide = widened(x)
+    return (maximum(wide, 0) + log1p(exp(-abs(wide)))).astype(x.dtype)
 
 
 def swiglu(x: Any) -> Tensor:

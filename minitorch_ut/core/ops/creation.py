@@ -18,6 +18,7 @@ from minitorch_ut.backends.dtypes import (
     INT64,
     INTEGERS,
     DType,
+    arithmetic_dtype,
     as_dtype,
     promote,
 )
@@ -136,6 +137,11 @@ def as_floats(op: str, *values: Any) -> list[Any]:
     dtype = result_dtype(*tensors)
     converted = (x.astype(dtype) for x in tensors)
     return [None if value is None else next(converted) for value in values]
+
+
+def widened(x: Tensor) -> Tensor:
+    """In the dtype that its arithmetic is done in, so that a chain of ops rounds only once."""
+    return x.astype(arithmetic_dtype(x.dtype))
 
 
 def as_indices(op: str, what: str, ids: Any, like: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from minitorch_ut.core.ops.linalg import as_matrix
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, ShapeError
 
-ACTIVATIONS = ("relu", "gelu", "gelu_exact")
+ACTIVATIONS = ("relu", "gelu", "gelu_exact", "silu", "sigmoid", "tanh")
 
 
 class LinearSaved(NamedTuple):
@@ -60,18 +60,26 @@ def linear_backward(
     rows = as_matrix(as_gradient("linear_backward", grad, x, x.shape[:-1] + weight.shape[1:]))
     check_buffer("linear_backward", "weight_grad", weight_grad, weight.shape)
     check_buffer("linear_backward", "bias_grad", bias_grad, weight.shape[1:])
-    if activation is not None:
-        rows = dispatch.run(
-            "activation_backward", rows, activated, activation, bias_grad, updates=[bias_grad]
-        )
-    elif bias_grad is not None:
-        accumulate_rows(bias_grad, rows)
+    rows = output_backward(rows, activation, activated, bias_grad)
     if weight_grad is not None:
         dispatch.run("accumulate_matmul", weight_grad, as_matrix(x).T, rows, updates=[weight_grad])
     if not input_grad:
         return None
     dx: Tensor = dispatch.run("matmul", rows, weight.T, x.dtype)
     return dx.reshape(x.shape)
+
+
+def output_backward(
+    rows: Tensor, activation: str | None, activated: Tensor | None, bias_grad: Tensor | None
+) -> Tensor:
+    """Takes a gradient back through an activation, and adds it to the bias's."""
+    if activation is not None:
+        rows = dispatch.run(
+            "activation_backward", rows, activated, activation, bias_grad, updates=[bias_grad]
+        )
+    elif bias_grad is not None:
+        accumulate_rows(bias_grad, rows)
+    return rows
 
 
 def accumulate_rows(total: Tensor, rows: Tensor) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from minitorch_ut.backends.dtypes import BOOL, FLOAT32, FLOATS, DType
 from minitorch_ut.core import dispatch
+from minitorch_ut.core.ops.channels import channels_last, channels_second, lies_channels_last
 from minitorch_ut.core.ops.creation import as_operands, check_fits, result_dtype
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.core.views import broadcast_shapes
@@ -12,7 +13,18 @@ from minitorch_ut.errors import DTypeError
 COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 TESTS = {"isnan", "isfinite"}
 BITWISE = {"bitwise_and", "bitwise_or", "bitwise_xor", "invert"}
-FLOAT_VALUED = {"divide", "exp", "log", "sqrt", "tanh", "sigmoid", "sin", "cos", "erf"} | TESTS
+FLOAT_VALUED = {
+    "divide",
+    "exp",
+    "log",
+    "log1p",
+    "sqrt",
+    "tanh",
+    "sigmoid",
+    "sin",
+    "cos",
+    "erf",
+} | TESTS
 OF_BOOLEANS = COMPARISONS | BITWISE | {"maximum", "minimum", "multiply"}
 
 
@@ -31,11 +43,17 @@ def apply(op: str, *values: Any) -> Tensor:
 
 
 def _run(op: str, operands: list[Any], dtype: DType, out_dtype: DType) -> Tensor:
-    broadcast_shapes(op, *(x.shape for x in operands if isinstance(x, Tensor)))
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    shape = broadcast_shapes(op, *(x.shape for x in tensors))
     for operand in operands:
         check_fits(operand, dtype)
+    turns = len(shape) > 2 and any(x.shape == shape and lies_channels_last(x) for x in tensors)
+    if turns:
+        operands = [
+            channels_last(x.broadcast_to(shape)) if isinstance(x, Tensor) else x for x in operands
+        ]
     result: Tensor = dispatch.run("elementwise", op, operands, dtype, out_dtype)
-    return result
+    return channels_second(result) if turns else result
 
 
 def where(condition: Any, a: Any, b: Any) -> Tensor:
@@ -80,6 +98,10 @@ def exp(x: Any) -> Tensor:
 
 def log(x: Any) -> Tensor:
     return apply("log", x)
+
+
+def log1p(x: Any) -> Tensor:
+    return apply("log1p", x)
 
 
 def sqrt(x: Any) -> Tensor:

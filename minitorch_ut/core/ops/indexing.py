@@ -5,7 +5,8 @@ from typing import Any
 
 from minitorch_ut.backends.dtypes import arithmetic_dtype
 from minitorch_ut.core import dispatch
-from minitorch_ut.core.ops.creation import as_floats, as_indices, as_tensors
+from minitorch_ut.core.ops.checks import check_sizes
+from minitorch_ut.core.ops.creation import arange, as_floats, as_indices, as_tensors
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.core.views import as_axis
 from minitorch_ut.errors import ShapeError
@@ -56,3 +57,13 @@ def scatter_add(x: Any, indices: Any, values: Any, axis: int = 0) -> Tensor:
     total: Tensor = dispatch.run("copy", _move(x, axis, 1, 0), arithmetic_dtype(x.dtype))
     add_to_rows(total, indices, _move(values, axis, indices.ndim, 0), "scatter_add", "index")
     return (_move(total, 0, 1, axis).copy() if axis else total).astype(x.dtype)
+
+
+def one_hot(ids: Any, num_classes: int, dtype: Any = "int64") -> Tensor:
+    """Ids [...] to [..., num_classes], with a 1 at each id."""
+    (ids,) = as_tensors("one_hot", ids)
+    check_sizes("one_hot", num_classes=num_classes)
+    classes = arange(num_classes, device=ids.device)
+    # Looking each id up checks its range on the device.
+    matches: Tensor = gather_rows(classes, ids, "one_hot", "id")[..., None] == classes
+    return matches.astype(dtype)

@@ -1,9 +1,10 @@
-"""Rotary positions."""
+"""Rotary and sinusoidal positions."""
 
 import functools
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from minitorch_ut.backends.dtypes import DType, arithmetic_dtype
 from minitorch_ut.core import dispatch, tracing
@@ -35,8 +36,8 @@ def _turn_all(op: str, x: Any, base: float, direction: float) -> Tensor:
 
 
 def as_base(owner: str, base: Any) -> float:
-    if as_number(owner, "the rotary base", base) == 0:
-        raise ArgumentError(f"{owner}: the rotary base must be more than 0")
+    if as_number(owner, "the base", base) == 0:
+        raise ArgumentError(f"{owner}: the base must be more than 0")
     return float(base)
 
 
@@ -44,15 +45,37 @@ def turn(
     x: Tensor, heads: int, base: float, direction: float, start: Tensor | None = None, end: int = 0
 ) -> Tensor:
     """Turns the first `heads` of [batch, length, heads, width], at positions below `end`."""
-    # A power of two, so that one table serves many lengths.
-    positions = 1 << (max(end, x.shape[1]) - 1).bit_length()
-    turns = _turns(positions, x.shape[3], base, arithmetic_dtype(x.dtype), x.device)
+    turns = _turns(
+        _rounded_up(max(end, x.shape[1])), x.shape[3], base, arithmetic_dtype(x.dtype), x.device
+    )
     turned: Tensor = dispatch.run("rotary", x, turns, start, heads, direction)
     return turned
 
 
+def waves(length: int, width: int, base: float, like: Tensor) -> Tensor:
+    """[at least `length`, width], with sines and cosines in turn."""
+    return _waves(_rounded_up(length), width, base, as_floats("waves", like)[0].dtype, like.device)
+
+
+def _rounded_up(length: int) -> int:
+    """To a power of two, so that one table serves many lengths."""
+    return 1 << (length - 1).bit_length()
+
+
+def _angles(positions: int, width: int, base: float) -> NDArray[Any]:
+    return np.outer(np.arange(positions), base ** (-np.arange(0, width, 2) / width))
+
+
 @functools.lru_cache(maxsize=16)
 def _turns(positions: int, width: int, base: float, dtype: DType, device: str) -> Tensor:
-    angles = np.outer(np.arange(positions), base ** (-np.arange(0, width, 2) / width))
+    angles = _angles(positions, width, base)
     with tracing.recording(None):
         return tensor(np.hstack([np.cos(angles), np.sin(angles)]), dtype, device)
+
+
+@functools.lru_cache(maxsize=16)
+def _waves(positions: int, width: int, base: float, dtype: DType, device: str) -> Tensor:
+    angles = _angles(positions, width, base)
+    pairs = np.stack([np.sin(angles), np.cos(angles)], 2).reshape(positions, -1)
+    with tracing.recording(None):
+        return tensor(pairs[:, :width], dtype, device)

@@ -109,6 +109,15 @@ def randint(
     return (bits % (high - low) + low).astype(dtype)
 
 
+def as_seed(owner: str, given: Any) -> int:
+    """For a generator on the host. Without one, it is drawn, so that `mt.seed` fixes it."""
+    if given is None:
+        return int(randint(0, 2**32, ()))
+    if not isinstance(given, numbers.Integral) or given < 0:
+        raise ArgumentError(f"{owner}: seed must be an integer of 0 or more, got {given!r}")
+    return int(given)
+
+
 class DropoutSaved(NamedTuple):
     """The mask is drawn again from its key, not kept."""
 

@@ -6,7 +6,8 @@ from typing import Any
 from minitorch_ut.backends.dtypes import FLOAT32, FLOATS, INT64, DType, arithmetic_dtype
 from minitorch_ut.backends.layout import Shape
 from minitorch_ut.core import dispatch
-from minitorch_ut.core.ops.creation import as_tensors
+from minitorch_ut.core.ops.creation import as_floats, as_tensors, widened
+from minitorch_ut.core.ops.elementwise import exp, isfinite, log, where
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.core.views import ShapeLike, as_axes, as_axis, as_shape, broadcasts_to
 from minitorch_ut.errors import ShapeError
@@ -58,6 +59,16 @@ def max(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
 def min(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
     (x,) = as_tensors("min", x)
     return _reduce("min", x, axis, keepdims, x.dtype)
+
+
+def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))`, without overflow."""
+    (x,) = as_floats("logsumexp", x)
+    wide = widened(x)
+    peak = _reduce("max", wide, axis, True, wide.dtype)
+    peak = where(isfinite(peak), peak, 0.0)
+    total = log(sum(exp(wide - peak), axis, keepdims))
+    return (total + peak.reshape(total.shape)).astype(x.dtype)
 
 
 def any(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:

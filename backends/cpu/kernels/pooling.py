@@ -1,0 +1,70 @@
+"""Max and average pooling. `y` and `grad` have a row for each place; no `taps` means average."""
+
+from typing import Any
+
+import numpy as np
+from numba import prange
+from numpy import float32 as f32
+
+from minitorch_ut.backends.cpu.kernels.jit import Floats, Integers, parallel, serial, share
+from minitorch_ut.backends.cpu.kernels.scalar import ZERO
+from minitorch_ut.backends.cpu.kernels.windows import KERNEL, corner, pixel
+
+
+@serial
+def _forward(y: Floats, taps: Integers, x: Floats, window: Any, part: Any) -> None:
+    (height, width), channels = window[KERNEL], y.shape[1]
+    weight = f32(1 / (height * width))
+    for place in range(part[0], part[1]):
+        start = corner(place, window)
+        for i in range(channels):
+            y[place, i] = f32(-np.inf) if len(taps) else ZERO
+        for i in range(taps.shape[1]):
+            taps[place, i] = 0
+        for down in range(height):
+            for across in range(width):
+                under = pixel(x, start, down, across, window, (0, channels))
+                if not len(taps):
+                    for i in range(len(under)):
+                        y[place, i] += under[i] * weight
+                    continue
+                for i in range(len(under)):
+                    new, best, tap = under[i], y[place, i], taps[place, i]
+                    wins = (new > best) | ((new != new) & (best == best))
+                    y[place, i] = new if wins else best
+                    taps[place, i] = np.int32(down * width + across) if wins else tap
+
+
+@parallel
+def forward(y: Floats, taps: Integers, x: Floats, window: Any, workers: int) -> None:
+    for worker in prange(workers):
+        _forward(y, taps, x, window, share(len(y), worker, workers))
+
+
+@serial
+def _backward(dx: Floats, grad: Floats, taps: Integers, window: Any, images: Any) -> None:
+    (height, width), places = window[KERNEL], len(grad) // len(dx)
+    weight = f32(1 / (height * width))
+    for place in range(images[0] * places, images[1] * places):
+        start = corner(place, window)
+        if place % places == 0:
+            dx[start[0]] = 0
+        for down in range(height):
+            for across in range(width):
+                under = pixel(dx, start, down, across, window, (0, grad.shape[1]))
+                if not len(taps):
+                    for i in range(len(under)):
+                        under[i] += grad[place, i] * weight
+                    continue
+                for i in range(len(under)):
+                    passed = grad[place, i]
+                    under[i] += (
+                        passed if taps[place, i] == np.int32(down * width + across) else ZERO
+                    )
+
+
+@parallel
+def backward(dx: Floats, grad: Floats, taps: Integers, window: Any, workers: int) -> None:
+    """Windows may overlap, so each thread takes whole images."""
+    for worker in prange(workers):
+        _backward(dx, grad, taps, window, share(len(dx), worker, workers))

@@ -1,0 +1,103 @@
+// Max and average pooling on [batch, height, width, channels]. Without `taps`, it averages.
+// A thread has PACK channels of one pixel of its result.
+#include "common.cuh"
+
+struct Axis {
+  int length, kernel, stride, padding, dilation, out;
+
+  // Where a tap of a window falls, which may be in the padding.
+  __device__ int under(int window, int tap) const {
+    return window * stride - padding + tap * dilation;
+  }
+  __device__ bool holds(int position) const { return position >= 0 && position < length; }
+
+  // The window that has this tap on `position`, or -1.
+  __device__ int window_of(int position, int tap) const {
+    const int start = position + padding - tap * dilation;
+    return start >= 0 && start % stride == 0 && start / stride < out ? start / stride : -1;
+  }
+};
+
+struct Sliding {
+  Axis down, across;
+  int channels;
+
+  __device__ float share() const { return 1.0f / (down.kernel * across.kernel); }
+};
+
+struct Pixel {
+  int image, row, column, channel;
+
+  __device__ static Pixel of(u32 at, int height, int width, int channels) {
+    const u32 place = at / channels, line = place / width;
+    return {int(line / height), int(line % height), int(place % width), int(at % channels)};
+  }
+
+  __device__ i64 offset(int height, int width, int channels) const {
+    return ((i64(image) * height + row) * width + column) * channels + channel;
+  }
+};
+
+// `taps` gets the first tap that has the maximum. NaN counts as the greatest.
+template <typename T, int PACK>
+__global__ void __launch_bounds__(BLOCK)
+    pooling(T* y, int* taps, const T* x, Sliding all, i64 size) {
+  const i64 at = global_thread() * PACK;
+  if (at >= size) return;
+  const Pixel own = Pixel::of(at, all.down.out, all.across.out, all.channels);
+  float results[PACK];
+  Pack<int, PACK> chosen{};
+#pragma unroll
+  for (int i = 0; i < PACK; ++i) results[i] = taps != nullptr ? -infinity() : 0;
+
+  for (int down = 0; down < all.down.kernel; ++down) {
+    for (int across = 0; across < all.across.kernel; ++across) {
+      const Pixel under = {own.image, all.down.under(own.row, down),
+                           all.across.under(own.column, across), own.channel};
+      if (!all.down.holds(under.row) || !all.across.holds(under.column)) continue;
+      const auto values =
+          load<PACK>(x + under.offset(all.down.length, all.across.length, all.channels));
+#pragma unroll
+      for (int i = 0; i < PACK; ++i) {
+        if (taps == nullptr) {
+          results[i] += values[i] * all.share();
+        } else if (!(values[i] <= results[i]) && results[i] == results[i]) {
+          results[i] = values[i];
+          chosen.values[i] = down * all.across.kernel + across;
+        }
+      }
+    }
+  }
+  Pack<T, PACK>::of(results).store(y + at);
+  if (taps != nullptr) chosen.store(taps + at);
+}
+
+// Each pixel gathers from the windows that cover it, so no two threads add to one place.
+template <typename T, int PACK>
+__global__ void __launch_bounds__(BLOCK)
+    pooling_backward(T* dx, const T* grad, const int* taps, Sliding all, i64 size) {
+  const i64 at = global_thread() * PACK;
+  if (at >= size) return;
+  const Pixel own = Pixel::of(at, all.down.length, all.across.length, all.channels);
+  float sums[PACK] = {};
+
+  for (int down = 0; down < all.down.kernel; ++down) {
+    const int row = all.down.window_of(own.row, down);
+    for (int across = 0; row >= 0 && across < all.across.kernel; ++across) {
+      const Pixel window = {own.image, row, all.across.window_of(own.column, across), own.channel};
+      if (window.column < 0) continue;
+      const i64 from = window.offset(all.down.out, all.across.out, all.channels);
+      const auto grads = load<PACK>(grad + from);
+      const auto chosen = taps != nullptr ? load<PACK>(taps + from) : Pack<int, PACK>{};
+#pragma unroll
+      for (int i = 0; i < PACK; ++i) {
+        if (taps == nullptr) {
+          sums[i] += grads[i] * all.share();
+        } else if (chosen.values[i] == down * all.across.kernel + across) {
+          sums[i] += grads[i];
+        }
+      }
+    }
+  }
+  Pack<T, PACK>::of(sums).store(dx + at);
+}

@@ -1,0 +1,98 @@
+"""Conv1d and Conv2d."""
+
+import math
+from typing import Any
+
+from minitorch_ut import ops
+from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.ops.checks import check_sizes
+from minitorch_ut.core.ops.windows import as_sizes, check_padding_name
+from minitorch_ut.core.parameter import Parameter, grad_buffer
+from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.errors import ArgumentError, ShapeError
+from minitorch_ut.layers.fusion import Fusion
+
+
+class Convolution(Layer):
+    _fusions = frozenset({Fusion.ACTIVATION})
+    # The names of the axes that it slides along.
+    _axes: tuple[str, ...]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        name, count = type(self).__name__, len(self._axes)
+        check_sizes(name, in_channels=in_channels, out_channels=out_channels, groups=groups)
+        if in_channels % groups or out_channels % groups:
+            raise ArgumentError(
+                f"{name}: {groups} groups do not divide both {in_channels} in_channels and "
+                f"{out_channels} out_channels"
+            )
+        self.stride = as_sizes(name, "stride", stride, count)
+        self.dilation, self.groups = as_sizes(name, "dilation", dilation, count), groups
+        if isinstance(padding, str):
+            check_padding_name(name, padding, self.stride)
+        else:
+            padding = as_sizes(name, "padding", padding, count, least=0)
+        self.padding = padding
+
+        inputs = in_channels // groups, *as_sizes(name, "kernel_size", kernel_size, count)
+        bound = math.prod(inputs) ** -0.5
+        self.weight = Parameter((ops.rand((out_channels, *inputs)) - 0.5) * (2 * bound))
+        self.bias = Parameter((ops.rand(out_channels) - 0.5) * (2 * bound)) if bias else None
+
+    def forward(self, x: Tensor, *, _activation: str | None = None) -> Tensor:
+        channels = self.weight.shape[1] * self.groups
+        if x.ndim != self.weight.ndim or x.shape[1] != channels:
+            raise ShapeError(
+                f"input has shape {x.shape}, expected [batch, {channels}, {', '.join(self._axes)}]"
+            )
+        sizes = self.stride, self.padding, self.dilation
+        if x.ndim == 3:
+            # A sequence is an image of one row.
+            padding = self.padding if isinstance(self.padding, str) else (0, *self.padding)
+            sizes = (1, *self.stride), padding, (1, *self.dilation)
+        images = _as_image(x), _as_image(self.weight)
+        y, saved = ops.conv2d(*images, self.bias, *sizes, self.groups, activation=_activation)
+        self.save(saved)
+        return y[:, :, 0] if x.ndim == 3 else y
+
+    def backward(self, grad: Tensor) -> Tensor | None:
+        (saved,) = self.saved()
+        dx = ops.conv2d_backward(
+            _as_image(grad),
+            saved,
+            weight_grad=_as_image(grad_buffer(self.weight)),
+            bias_grad=grad_buffer(self.bias),
+            input_grad=self.needs_input_grad,
+        )
+        return dx[:, :, 0] if dx is not None and grad.ndim == 3 else dx
+
+
+def _as_image(x: Tensor | None) -> Tensor | None:
+    return x[:, :, None] if x is not None and x.ndim == 3 else x
+
+
+class Conv1d(Convolution):
+    """`Conv2d` along one axis: [batch, in_channels, length] to [batch, out_channels, length]."""
+
+    _axes = ("length",)
+
+
+class Conv2d(Convolution):
+    """[batch, in_channels, height, width] to [batch, out_channels, height, width].
+
+    Sizes are a number or a pair, and `padding` may be "same" or "valid". `weight` is
+    [out_channels, in_channels / groups, height, width]; it and `bias` start as PyTorch's do.
+    """
+
+    _axes = ("height", "width")

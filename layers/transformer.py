@@ -1,0 +1,113 @@
+"""The blocks of an encoder-decoder transformer, on [batch, length, d_model]."""
+
+from typing import Any
+
+from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.ops.dense import check_activation
+from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.layers.attention import MultiHeadAttention
+from minitorch_ut.layers.containers import Residual, Sequential
+from minitorch_ut.layers.dropout import Dropout
+from minitorch_ut.layers.linear import Linear
+from minitorch_ut.layers.normalization import LayerNorm
+
+
+def _sublayer(inner: dict[str, Layer], norm: LayerNorm, dropout: float, norm_first: bool) -> Layer:
+    inner = inner | {"dropout": Dropout(dropout)}
+    if norm_first:
+        return Residual(Sequential({"norm": norm} | inner))
+    return Sequential({"residual": Residual(Sequential(inner)), "norm": norm})
+
+
+class TransformerEncoderLayer(Sequential):
+    """Self-attention and then an MLP, each with a residual connection and a LayerNorm.
+
+    It takes the options of `MultiHeadAttention`. `activation` is one of `Linear`'s, so PyTorch's
+    "gelu" is "gelu_exact" here.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        nhead: int,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str = "relu",
+        layer_norm_eps: float = 1e-5,
+        *,
+        norm_first: bool = False,
+        bias: bool = True,
+        causal: bool = False,
+    ) -> None:
+        check_activation(type(self).__name__, activation)
+        parts: dict[str, dict[str, Layer]] = {
+            "attention": {"heads": MultiHeadAttention(d_model, nhead, causal, dropout, bias)},
+            "mlp": {
+                "up": Linear(d_model, dim_feedforward, bias, activation),
+                "hidden_dropout": Dropout(dropout),
+                "down": Linear(dim_feedforward, d_model, bias),
+            },
+        }
+        super().__init__(
+            {
+                name: _sublayer(
+                    inner, LayerNorm(d_model, layer_norm_eps, bias), dropout, norm_first
+                )
+                for name, inner in parts.items()
+            }
+        )
+
+
+class TransformerDecoderLayer(Layer):
+    """`layer(x, memory)`: self-attention, attention to the encoder's `memory`, and an MLP.
+
+    The self-attention is causal unless told otherwise. `allow` and `key_lengths` mask `x`;
+    `memory_allow` and `memory_lengths` mask the memory.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        nhead: int,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str = "relu",
+        layer_norm_eps: float = 1e-5,
+        *,
+        norm_first: bool = False,
+        bias: bool = True,
+        causal: bool = True,
+    ) -> None:
+        super().__init__()
+        sizes = d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps
+        own = TransformerEncoderLayer(*sizes, norm_first=norm_first, bias=bias, causal=causal)
+        self.attention = own[0]
+        self.cross_attention = MultiHeadAttention(d_model, nhead, False, dropout, bias)
+        self.cross_dropout = Dropout(dropout)
+        self.cross_norm, self.norm_first = LayerNorm(d_model, layer_norm_eps, bias), norm_first
+        self.mlp = own[1]
+
+    def forward(
+        self,
+        x: Tensor,
+        memory: Tensor,
+        *,
+        allow: Any = None,
+        key_lengths: Any = None,
+        memory_allow: Any = None,
+        memory_lengths: Any = None,
+    ) -> Any:
+        x = self.attention(x, allow=allow, key_lengths=key_lengths)
+        queries = self.cross_norm(x) if self.norm_first else x
+        masks = {"allow": memory_allow, "key_lengths": memory_lengths}
+        x = x + self.cross_dropout(self.cross_attention(queries, memory, memory, **masks))
+        return self.mlp(x if self.norm_first else self.cross_norm(x))
+
+    def backward(self, grad: Tensor) -> tuple[Tensor, Tensor]:
+        grad = self.mlp.backward(grad)
+        grad = grad if self.norm_first else self.cross_norm.backward(grad)
+        query_grad, key_grad, value_grad = self.cross_attention.backward(
+            self.cross_dropout.backward(grad)
+        )
+        query_grad = self.cross_norm.backward(query_grad) if self.norm_first else query_grad
+        return self.attention.backward(grad + query_grad), key_grad + value_grad

@@ -1,0 +1,20 @@
+"""Images are [batch, channels, ...] to look at, but their channels lie last in memory.
+
+That is the order that convolution's kernels want, so element-wise ops keep it.
+"""
+
+from minitorch_ut.core.tensor import Tensor
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.transpose(0, *range(2, x.ndim), 1)
+
+
+def channels_second(x: Tensor) -> Tensor:
+    return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
+
+
+def lies_channels_last(x: Tensor) -> bool:
+    if x.ndim < 3 or x.strides[1] != 1 or x._layout.is_packed:
+        return False
+    return channels_last(x)._layout.is_packed

@@ -1,0 +1,27 @@
+"""A multi-layer perceptron."""
+
+import itertools
+from collections.abc import Sequence
+
+from minitorch_ut.core.layer import Layer
+from minitorch_ut.errors import ArgumentError
+from minitorch_ut.layers import Dropout, Linear, Sequential
+
+
+class MLP(Sequential):
+    """Linears between neighbouring `sizes`, such as [784, 128, 10]; the last has no activation."""
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        activation: str = "relu",
+        dropout: float = 0.0,
+        bias: bool = True,
+    ) -> None:
+        if not isinstance(sizes, Sequence) or len(sizes) < 2:
+            raise ArgumentError(f"MLP: sizes must list the input's width and more, got {sizes!r}")
+        named: dict[str, Layer] = {}
+        for position, widths in enumerate(itertools.pairwise(sizes[:-1])):
+            named[f"hidden{position}"] = Linear(*widths, bias, activation)
+            named[f"dropout{position}"] = Dropout(dropout)
+        super().__init__(named | {"output": Linear(sizes[-2], sizes[-1], bias)})

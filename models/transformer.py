@@ -1,0 +1,103 @@
+"""An encoder-decoder transformer."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from minitorch_ut import ops
+from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.ops.checks import as_number, check_sizes
+from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.layers import (
+    Dropout,
+    Embedding,
+    LayerNorm,
+    Linear,
+    Sequential,
+    SinusoidalPositions,
+    TransformerDecoderLayer,
+    TransformerEncoderLayer,
+)
+from minitorch_ut.layers.attention import check_heads
+
+
+@dataclass(frozen=True)
+class TransformerConfig:
+    """Both sides have `layers` blocks. Left at 0, `hidden` is four times `width`."""
+
+    source_vocab_size: int
+    target_vocab_size: int
+    layers: int
+    heads: int
+    width: int
+    dropout: float = 0.0
+    _: KW_ONLY
+    hidden: int = 0
+
+    def __post_init__(self) -> None:
+        check_heads("TransformerConfig", self.width, self.heads, self.heads, None)
+        object.__setattr__(self, "hidden", self.hidden or 4 * self.width)
+        sizes = "source_vocab_size", "target_vocab_size", "layers", "hidden"
+        check_sizes("TransformerConfig", **{name: getattr(self, name) for name in sizes})
+        as_number("TransformerConfig", "dropout", self.dropout, high=1)
+
+
+class Transformer(Layer):
+    """`model(source, target)`: ids [batch, length] twice, to the logits of each next target token.
+
+    Both are padded on the right. `source_lengths` hides the source's padding; the target's is
+    hidden by causality, so only the loss needs to ignore it. Norms come first in each block.
+    """
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.config, width = config, config.width
+        sizes = width, config.heads, config.hidden, config.dropout
+        blocks = [TransformerEncoderLayer(*sizes, norm_first=True) for _ in range(config.layers)]
+        self.source = _embedding(config.source_vocab_size, config)
+        self.encoder = Sequential({"blocks": Sequential(*blocks), "norm": LayerNorm(width)})
+        self.target = _embedding(config.target_vocab_size, config)
+        self.decoder = [TransformerDecoderLayer(*sizes, norm_first=True) for _ in blocks]
+        self.head = Sequential(
+            {"norm": LayerNorm(width), "logits": Linear(width, config.target_vocab_size)}
+        )
+
+    def forward(self, source: Tensor, target: Tensor, *, source_lengths: Any = None) -> Any:
+        return self._decode(target, self._encode(source, source_lengths), source_lengths)
+
+    def backward(self, grad: Tensor) -> None:
+        grad, memory_grads = self.head.backward(grad), []
+        for block in reversed(self.decoder):
+            grad, memory_grad = block.backward(grad)
+            memory_grads.append(memory_grad)
+        self.target.backward(grad)
+        self.source.backward(self.encoder.backward(sum(memory_grads[1:], memory_grads[0])))
+
+    def _encode(self, source: Any, lengths: Any) -> Any:
+        return self.encoder(self.source(source), key_lengths=lengths)
+
+    def _decode(self, target: Any, memory: Tensor, lengths: Any) -> Any:
+        x = self.target(target)
+        for block in self.decoder:
+            x = block(x, memory, memory_lengths=lengths)
+        return self.head(x)
+
+    def translate(
+        self, source: Any, start: int, end: int, max_tokens: int, *, source_lengths: Any = None
+    ) -> list[list[int]]:
+        """For each row of `source`, the likeliest ids after `start`, one by one, up to `end`."""
+        check_sizes("translate", max_tokens=max_tokens)
+        with self._in_eval_mode():
+            memory, ids = self._encode(source, source_lengths), np.full((len(source), 1), start)
+            while ids.shape[1] <= max_tokens and not (ids[:, 1:] == end).any(1).all():
+                logits = self._decode(ids, memory, source_lengths)[:, -1]
+                ids = np.column_stack([ids, ops.argmax(logits, -1).numpy()])
+        return [row[: [*row, end].index(end)] for row in ids[:, 1:].tolist()]
+
+
+def _embedding(count: int, config: TransformerConfig) -> Sequential:
+    tokens, positions = Embedding(count, config.width), SinusoidalPositions(config.width)
+    return Sequential(
+        {"tokens": tokens, "positions": positions, "dropout": Dropout(config.dropout)}
+    )
