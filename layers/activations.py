@@ -124,7 +124,8 @@ class LogSoftmax(Layer):
         # The peak goes first: added to a large one, the logarithm would be rounded away.
         shifted = widened(x) - x.max(self.axis, keepdims=True)
         self.save(y := shifted - ops.logsumexp(shifted, self.axis, keepdims=True))
-        return y.astype(x.dtype)
+        rounded: Tensor = y.astype(x.dtype)
+        return rounded
 
     def backward(self, grad: Tensor) -> Tensor:
         (y,) = self.saved()

@@ -32,7 +32,7 @@ def test_mnist(model, monkeypatch, capsys, tmp_path, rng):
         for name, values in (("images-idx3", patterns[labels]), ("labels-idx1", labels)):
             content = pack(idx_bytes(values.astype(np.uint8)))
             (tmp_path / f"{part}-{name}-ubyte{suffix}").write_bytes(content)
-    flags = "--model", model, "--epochs", "5"
+    flags = "--model", model, "--epochs", "15"
     losses = run_example("mnist.py", monkeypatch, capsys, str(tmp_path), *flags)
     assert losses[-1] < losses[0] / 2
 

@@ -20,7 +20,7 @@ class WindowOps(FusedOps):
         """float32"""
         y = self.empty((len(x) * window.out[0] * window.out[1], len(weight)), FLOAT32)
         filters, relu = self._filters(weight, x.shape[3] // weight.shape[3]), activation == "relu"
-        args = y, self.pack(x), filters, self._rows(bias), relu, tuple(window), self._workers(y)
+        args = y, self.pack(x), filters, self._rows(bias), relu, np.array(window), self._workers(y)
         with self.kernels.single_threaded:
             self.launch(self.kernels.convolution.forward, *args)
         return self._activate_output(y, None if relu else activation)
@@ -29,7 +29,7 @@ class WindowOps(FusedOps):
     def conv_backward(self, grad: Array, weight: Array, shape: Shape, window: Window) -> Array:
         """float32"""
         dx, filters = self.empty(shape, FLOAT32), self._filters(weight, shape[3] // weight.shape[3])
-        args = dx, self.pack(grad), filters, tuple(window), self._workers(grad)
+        args = dx, self.pack(grad), filters, np.array(window), self._workers(grad)
         with self.kernels.single_threaded:
             self.launch(self.kernels.convolution.backward, *args)
         return dx
@@ -40,7 +40,7 @@ class WindowOps(FusedOps):
         groups = x.shape[3] // total.shape[3]
         shape = self._workers(grad), groups, len(total) // groups, total.size // len(total)
         partials = self.empty(shape, FLOAT32)
-        args = partials, self.pack(grad), self.pack(x), tuple(window)
+        args = partials, self.pack(grad), self.pack(x), np.array(window)
         with self.kernels.single_threaded:
             self.launch(self.kernels.convolution.filter_grad, *args)
         self.elementwise_into(total, "add", [total, partials[0].reshape(total.shape)], FLOAT32)
@@ -51,7 +51,7 @@ class WindowOps(FusedOps):
         """float32"""
         y = self.empty((len(x), *window.out, x.shape[3]), FLOAT32)
         taps = self.empty(y.shape, INT32) if takes_max else None
-        args = self._rows(y), self._tap_rows(taps), self.pack(x), tuple(window), self._workers(x)
+        args = self._rows(y), self._tap_rows(taps), self.pack(x), np.array(window), self._workers(x)
         self.launch(self.kernels.pooling.forward, *args)
         return y, taps
 
@@ -61,7 +61,7 @@ class WindowOps(FusedOps):
     ) -> Array:
         """float32"""
         dx = self.empty(shape, FLOAT32)
-        args = dx, self._rows(grad), self._tap_rows(taps), tuple(window), self._workers(dx)
+        args = dx, self._rows(grad), self._tap_rows(taps), np.array(window), self._workers(dx)
         self.launch(self.kernels.pooling.backward, *args)
         return dx
 

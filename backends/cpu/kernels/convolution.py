@@ -9,10 +9,10 @@ import numpy as np
 from numba import prange
 
 from minitorch_ut.backends.cpu.kernels.gemm import gemm, multiply
-from minitorch_ut.backends.cpu.kernels.jit import Floats, inline, parallel, serial, share
+from minitorch_ut.backends.cpu.kernels.jit import Floats, Integers, inline, parallel, serial, share
 from minitorch_ut.backends.cpu.kernels.scalar import ZERO, floats_at
 from minitorch_ut.backends.cpu.kernels.sums import add_row, add_rows
-from minitorch_ut.backends.cpu.kernels.windows import KERNEL, corner, pixel
+from minitorch_ut.backends.cpu.kernels.windows import KERNEL, as_pairs, corner, pixel
 
 PATCH_ELEMENTS = 64 * 1024
 FEWEST_PATCHES, MOST_PATCHES = 96, 480
@@ -70,10 +70,10 @@ def _forward(
 
 @parallel
 def forward(
-    y: Floats, x: Floats, filters: Floats, bias: Floats, relu: bool, window: Any, workers: int
+    y: Floats, x: Floats, filters: Floats, bias: Floats, relu: bool, window: Integers, workers: int
 ) -> None:
     for worker in prange(workers):
-        _forward(y, x, filters, bias, relu, window, share(len(y), worker, workers))
+        _forward(y, x, filters, bias, relu, as_pairs(window), share(len(y), worker, workers))
 
 
 @serial
@@ -91,12 +91,12 @@ def _backward(dx: Floats, grad: Floats, filters: Floats, window: Any) -> None:
 
 
 @parallel
-def backward(dx: Floats, grad: Floats, filters: Floats, window: Any, workers: int) -> None:
+def backward(dx: Floats, grad: Floats, filters: Floats, window: Integers, workers: int) -> None:
     """Windows overlap, so each thread takes whole images."""
     places = len(grad) // len(dx)
     for worker in prange(workers):
         start, stop = share(len(dx), worker, workers)
-        _backward(dx[start:stop], grad[start * places : stop * places], filters, window)
+        _backward(dx[start:stop], grad[start * places : stop * places], filters, as_pairs(window))
 
 
 @serial
@@ -114,10 +114,10 @@ def _filter_grad(total: Floats, grad: Floats, x: Floats, window: Any, part: Any)
 
 
 @parallel
-def filter_grad(partials: Floats, grad: Floats, x: Floats, window: Any) -> None:
+def filter_grad(partials: Floats, grad: Floats, x: Floats, window: Integers) -> None:
     """`partials` has room for each thread's sum, and the first gets their total."""
     workers = len(partials)
     for worker in prange(workers):
-        _filter_grad(partials[worker], grad, x, window, share(len(grad), worker, workers))
+        _filter_grad(partials[worker], grad, x, as_pairs(window), share(len(grad), worker, workers))
     flat = partials.reshape(workers, -1)
     add_rows(flat[0], flat[1:])

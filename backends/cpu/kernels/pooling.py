@@ -8,7 +8,7 @@ from numpy import float32 as f32
 
 from minitorch_ut.backends.cpu.kernels.jit import Floats, Integers, parallel, serial, share
 from minitorch_ut.backends.cpu.kernels.scalar import ZERO
-from minitorch_ut.backends.cpu.kernels.windows import KERNEL, corner, pixel
+from minitorch_ut.backends.cpu.kernels.windows import KERNEL, as_pairs, corner, pixel
 
 
 @serial
@@ -36,9 +36,9 @@ def _forward(y: Floats, taps: Integers, x: Floats, window: Any, part: Any) -> No
 
 
 @parallel
-def forward(y: Floats, taps: Integers, x: Floats, window: Any, workers: int) -> None:
+def forward(y: Floats, taps: Integers, x: Floats, window: Integers, workers: int) -> None:
     for worker in prange(workers):
-        _forward(y, taps, x, window, share(len(y), worker, workers))
+        _forward(y, taps, x, as_pairs(window), share(len(y), worker, workers))
 
 
 @serial
@@ -64,7 +64,7 @@ def _backward(dx: Floats, grad: Floats, taps: Integers, window: Any, images: Any
 
 
 @parallel
-def backward(dx: Floats, grad: Floats, taps: Integers, window: Any, workers: int) -> None:
+def backward(dx: Floats, grad: Floats, taps: Integers, window: Integers, workers: int) -> None:
     """Windows may overlap, so each thread takes whole images."""
     for worker in prange(workers):
-        _backward(dx, grad, taps, window, share(len(dx), worker, workers))
+        _backward(dx, grad, taps, as_pairs(window), share(len(dx), worker, workers))

@@ -4,11 +4,24 @@ from typing import Any
 
 import numpy as np
 
-from minitorch_ut.backends.cpu.kernels.jit import Floats, inline
+from minitorch_ut.backends.cpu.kernels.jit import Floats, Integers, inline
 from minitorch_ut.backends.cpu.kernels.scalar import floats_at
 
-# The fields of `Window`, as a plain tuple.
+# The fields of `Window`.
 KERNEL, STRIDE, PADDING, DILATION, OUT = range(5)
+
+
+@inline
+def as_pairs(table: Integers) -> Any:
+    """A parallel loop takes no nested tuple, and an array would be read again after each store."""
+    kernel, stride, padding, dilation, out = table
+    return (
+        (kernel[0], kernel[1]),
+        (stride[0], stride[1]),
+        (padding[0], padding[1]),
+        (dilation[0], dilation[1]),
+        (out[0], out[1]),
+    )
 
 
 @inline
