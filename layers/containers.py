@@ -43,11 +43,15 @@ class Chain(Layer):
         layers, outputs = self.saved()
         if not layers:
             return grads if residual_grad is None else grads[0] + residual_grad
-        for position in range(len(layers) - 1, 0, -1):
+        # With no input gradient wanted, backward ends at the first layer that has other work.
+        first = 0 if self.needs_input_grad else fusion.leading_passive(layers[:-1])
+        for position in range(len(layers) - 1, first, -1):
             grads = _zeros_for_none(layers[position].backward(*grads), outputs[position - 1])
         if self.needs_input_grad:
             return fusion.backward_and_add(layers[0], grads, residual_grad)
-        layers[0].backpropagate(*grads)
+        layers[first].backpropagate(*grads)
+        for layer in reversed(layers[:first]):
+            layer._stack.calls[-1].discard()
         return None
 
 

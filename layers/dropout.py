@@ -10,7 +10,7 @@ from minitorch_ut.layers.fusion import Fusion
 class Dropout(Layer):
     """In training, zeroes each element with probability `p` and divides the rest by `1 - p`."""
 
-    _fusions = frozenset({Fusion.IDENTITY, Fusion.RESIDUAL})
+    _fusions = frozenset({Fusion.IDENTITY, Fusion.PASSIVE, Fusion.RESIDUAL})
 
     def __init__(self, p: float) -> None:
         super().__init__()

@@ -18,6 +18,8 @@ class Fusion(Enum):
     CHAIN = auto()
     # It does nothing while its `_is_identity` holds.
     IDENTITY = auto()
+    # Its backward does nothing but give its input's gradient.
+    PASSIVE = auto()
     # It is the activation named by its `_kind`.
     IS_ACTIVATION = auto()
     # Its forward takes `_activation`, `_residual` or `_columns`; its backward `_residual_grad`.
@@ -62,6 +64,10 @@ def _flatten(layers: Iterable[Any]) -> Iterable[Any]:
             yield from _flatten(layer)
         elif not (can_fuse(layer, Fusion.IDENTITY) and layer._is_identity):
             yield layer
+
+
+def leading_passive(layers: list[Layer]) -> int:
+    return next((i for i, x in enumerate(layers) if not can_fuse(x, Fusion.PASSIVE)), len(layers))
 
 
 def call_and_add(

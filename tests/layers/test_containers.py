@@ -126,3 +126,17 @@ def test_named_layers_can_be_read_and_replaced():
 def test_mistakes_name_their_cause(mistake, message):
     with pytest.raises(mt.Error, match=message):
         mistake()
+
+
+def test_backpropagate_stops_at_the_first_layer_with_work(device, rng, monkeypatch):
+    model = layers.Sequential(layers.Flatten(), layers.Dropout(0.5), layers.Linear(6, 2)).to(device)
+    wanted, real = [], mt.ops.linear_backward
+    monkeypatch.setattr(
+        mt.ops, "linear_backward", lambda *a, **k: wanted.append(k["input_grad"]) or real(*a, **k)
+    )
+    x, dropped = normal(rng, 4, 2, 3), model[1]
+    outputs = model(x), model(x)
+    model.backpropagate(outputs[1])
+    assert len(dropped._stack.calls) == 1
+    assert model.backward(outputs[0]).shape == x.shape
+    assert wanted == [False, True]

@@ -98,7 +98,10 @@ def test_mse(device, dtype):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda: mt.mse(np.ones((3, 1)), np.ones(3)), r"the target has shape \(3,\), expected \(3, 1\)"),
+        (
+            lambda: mt.mse(np.ones((3, 1)), np.ones(3)),
+            r"the target has shape \(3,\), expected \(3, 1\)",
+        ),
         (lambda: mt.cross_entropy(np.ones((2, 3)), np.ones(2)), "targets must be integers"),
         (lambda: mt.cross_entropy(np.ones((2, 3)), [0, 1, 2]), r"got \(2, 3\) and \(3,\)"),
         (lambda: mt.cross_entropy(np.ones(2), 0, denominator=0), "more than 0"),

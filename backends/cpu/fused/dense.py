@@ -24,12 +24,18 @@ def _is_matrix(x: Array) -> bool:
 
 class DenseOps(FusedOps):
     def _gemm(
-        self, out: Array, a: Array, b: Array, addend: Array = NO_MATRIX, bias: Array = NO_MATRIX
+        self,
+        out: Array,
+        a: Array,
+        b: Array,
+        addend: Array = NO_MATRIX,
+        bias: Array = NO_MATRIX,
+        relu: bool = False,
     ) -> None:
         matrices = self.as_matrices(a), self.as_matrices(b)
         grid = self.kernels.matmul.piece_grid(*out.shape, len(b))
         with self.kernels.single_threaded:
-            self.launch(self.kernels.matmul.shared, out, *matrices, addend, bias, *grid)
+            self.launch(self.kernels.matmul.shared, out, *matrices, addend, bias, relu, *grid)
 
     def matmul(self, a: Array, b: Array, dtype: DType) -> Array:
         if not all_float32(a, b):
@@ -63,8 +69,8 @@ class DenseOps(FusedOps):
     ) -> Arrays:
         """float32"""
         y = self.empty((len(x), weight.shape[1]), FLOAT32)
-        self._gemm(y, x, weight, self._rows(residual), self._rows(bias))
-        return self._activate_output(y, activation)
+        self._gemm(y, x, weight, self._rows(residual), self._rows(bias), activation == "relu")
+        return self._activate_output(y, None if activation == "relu" else activation)
 
     @fused(lambda total, a, b: all_float32(total, a, b) and _is_matrix(total))
     def accumulate_matmul(self, total: Array, a: Array, b: Array) -> Array | None:

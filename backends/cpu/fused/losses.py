@@ -1,6 +1,6 @@
 """Cross-entropy."""
 
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy import float32 as f32
@@ -8,8 +8,8 @@ from numpy import float32 as f32
 from minitorch_ut.backends.composite import Arrays
 from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.cpu.fused.base import FusedOps, all_float32, fused
-from minitorch_ut.backends.cpu.primitives import check_range
 from minitorch_ut.backends.dtypes import FLOAT32, FLOAT64, INT64
+from minitorch_ut.errors import out_of_range
 
 
 class LossOps(FusedOps):
@@ -28,13 +28,12 @@ class LossOps(FusedOps):
         grad = logits if in_place else self.copy(logits, FLOAT32)
         loss, losses = self.empty((), FLOAT32), self.empty(targets.shape, FLOAT64)
         arrays = loss, losses, grad, self.cast(targets, INT64), denominator
-        kernel = self.kernels.losses.cross_entropy
-        self.launch(_cross_entropy, kernel, *arrays, ignore_index, smoothing)
+        self.launch(_cross_entropy, self.kernels.losses, *arrays, ignore_index, smoothing)
         return loss, None if in_place else grad
 
 
 def _cross_entropy(
-    kernel: Callable[..., None],
+    kernels: Any,
     loss: Array,
     losses: Array,
     logits: Array,
@@ -43,8 +42,9 @@ def _cross_entropy(
     ignore_index: int,
     smoothing: float,
 ) -> None:
-    counted = targets[targets != ignore_index]
-    check_range(counted, logits.shape[1], "target")
-    share = 1 / np.float64(max(len(counted), 1) if denominator is None else denominator)
-    kernel(losses, logits, targets, ignore_index, f32(share), f32(smoothing))
+    count, bad = kernels.count_targets(targets, logits.shape[1], ignore_index)
+    if bad >= 0:
+        raise out_of_range("target", int(targets[bad]), logits.shape[1])
+    share = 1 / np.float64(max(count, 1) if denominator is None else denominator)
+    kernels.cross_entropy(losses, logits, targets, ignore_index, f32(share), f32(smoothing))
     loss[...] = losses.sum() * share

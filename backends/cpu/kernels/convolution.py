@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from minitorch_ut.backends.cpu.kernels.gemm import gemm, multiply
+from minitorch_ut.backends.cpu.kernels.gemm import gemm, multiply, rectify
 from minitorch_ut.backends.cpu.kernels.jit import Floats, Integers, inline, parallel, serial, share
 from minitorch_ut.backends.cpu.kernels.scalar import ZERO, floats_at
 from minitorch_ut.backends.cpu.kernels.sums import add_row, add_rows
@@ -47,12 +47,6 @@ def _move(patches: Floats, x: Floats, first: int, group: int, window: Any, folds
 
 
 @serial
-def _rectify(y: Floats) -> None:
-    for i in range(len(y)):
-        y[i] = ZERO if y[i] < ZERO else y[i]
-
-
-@serial
 def _forward(
     y: Floats, x: Floats, filters: Floats, bias: Floats, relu: bool, window: Any, part: Any
 ) -> None:
@@ -65,7 +59,7 @@ def _forward(
             _move(patches, x, first, group, window, False)
             gemm(rows[:, own], patches, filters[group].T, rows[:0], bias[:, own])
         if relu:
-            _rectify(floats_at(np.int64(rows.ctypes.data), rows.size))
+            rectify(rows)
 
 
 @parallel

@@ -142,3 +142,12 @@ def gemm(out: Floats, a: Floats, b: Floats, addend: Floats, bias: Floats) -> Non
 def multiply(out: Floats, a: Floats, b: Floats, accumulate: bool) -> None:
     """`out = a @ b`, or `out += a @ b`."""
     gemm(out, a, b, out[: len(out) if accumulate else 0], out[:0])
+
+
+@strided("void(f4[:, :])")
+def rectify(out: Floats) -> None:
+    """ReLU in place, while a product is still in its thread's cache."""
+    for index in range(len(out)):
+        row = floats_at(_address(out, index, 0), out.shape[1])
+        for i in range(len(row)):
+            row[i] = ZERO if row[i] < ZERO else row[i]

@@ -16,6 +16,17 @@ def _mean(row: Floats) -> float:
     return total / len(row)
 
 
+@serial
+def count_targets(targets: Integers, classes: int, ignore: int) -> tuple[int, int]:
+    """How many are not ignored, and the position of the first that is out of range, or -1."""
+    count = 0
+    for index, target in enumerate(targets):
+        if target != ignore and not 0 <= target < classes:
+            return count, index
+        count += target != ignore
+    return count, -1
+
+
 @parallel
 def cross_entropy(
     losses: Floats, logits: Floats, targets: Integers, ignore: int, share: f32, smoothing: f32

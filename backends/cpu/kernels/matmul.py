@@ -4,7 +4,7 @@ import functools
 
 from numba import int64, prange
 
-from minitorch_ut.backends.cpu.kernels.gemm import gemm, multiply
+from minitorch_ut.backends.cpu.kernels.gemm import gemm, multiply, rectify
 from minitorch_ut.backends.cpu.kernels.jit import Floats, share, strided, workers_for
 
 # Multiply-adds that take as long as an element-wise op takes over one element.
@@ -19,9 +19,16 @@ def piece_grid(rows: int, columns: int, depth: int) -> tuple[int, int]:
     return min(grids, key=lambda grid: rows / grid[0] + columns / grid[1])
 
 
-@strided("void(f4[:, :], f4[:, :], f4[:, :], f4[:, :], f4[:, :], i8, i8)", parallel=True)
+@strided("void(f4[:, :], f4[:, :], f4[:, :], f4[:, :], f4[:, :], b1, i8, i8)", parallel=True)
 def shared(
-    out: Floats, a: Floats, b: Floats, addend: Floats, bias: Floats, down: int, across: int
+    out: Floats,
+    a: Floats,
+    b: Floats,
+    addend: Floats,
+    bias: Floats,
+    relu: bool,
+    down: int,
+    across: int,
 ) -> None:
     """`gemm`, with `out` cut into `down` x `across` pieces."""
     for piece in prange(down * across):
@@ -29,6 +36,8 @@ def shared(
         left, right = share(out.shape[1], piece % across, across)
         rows, columns = slice(top, bottom), slice(left, right)
         gemm(out[rows, columns], a[rows], b[:, columns], addend[rows, columns], bias[:, columns])
+        if relu:
+            rectify(out[rows, columns])
 
 
 @strided("void(f4[:, :, :, :], f4[:, :, :, :], f4[:, :, :, :])", parallel=True)
