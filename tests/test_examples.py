@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 
+import minitorch_ut as mt
 from tests.helpers import ROOT, idx_bytes
 
 
@@ -54,3 +55,11 @@ def test_the_docs_run_and_their_links_lead_somewhere(path, tmp_path, monkeypatch
         exec(compile(block, path.name, "exec"), names)
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (path.parent / link).exists()
+
+
+def test_the_reference_has_every_public_name():
+    listed = set(
+        re.findall(r"\w+", " ".join(re.findall("`(.*?)`", (ROOT / "docs/api.md").read_text())))
+    )
+    for module in (mt, mt.init, mt.layers, mt.models, mt.ops):
+        assert set(module.__all__) <= listed

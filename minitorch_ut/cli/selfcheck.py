@@ -52,7 +52,9 @@ def _elementwise(size: Size, device: str, dtype: str) -> list[mt.Tensor]:
 
 def _reductions(size: Size, device: str, dtype: str) -> list[mt.Tensor]:
     x = mt.tensor(_values(*size), dtype, device)
+    reductions: tuple[Callable[..., mt.Tensor], ...]
     reductions = ops.sum, ops.mean, ops.var, ops.max, ops.min, ops.argmax, ops.argmin
+    reductions += ops.cumsum, ops.argsort, ops.logsumexp
     return [x @ x.swapaxes(1, 2), *(op(x, axis) for op in reductions for axis in (1, 2))]
 
 
@@ -83,6 +85,21 @@ def _layer(make: Callable[[int], mt.Layer], takes_ids: bool = False) -> Check:
         return [y, *([] if takes_ids else [dx]), *(x.grad for x in layer.parameters())]
 
     return check
+
+
+class _AsImages(mt.Layer):
+    """Gives a layer [batch, length, width] as images of 8 channels."""
+
+    def __init__(self, *parts: mt.Layer) -> None:
+        super().__init__()
+        self.layer = layers.Sequential(*parts)
+
+    def forward(self, x: mt.Tensor) -> Any:
+        return self.layer(x.reshape(len(x), 8, -1, x.shape[2] // 4))
+
+    def backward(self, grad: mt.Tensor) -> Any:
+        dx = self.layer.backward(grad)
+        return dx.reshape(len(dx), -1, dx.shape[3] * 4)
 
 
 def _llama_attention(width: int) -> mt.Layer:
@@ -133,6 +150,9 @@ CHECKS: dict[str, Check] = {
     "Embedding": _layer(lambda width: layers.Embedding(width, 24), takes_ids=True),
     "attention": _layer(lambda width: layers.MultiHeadAttention(width, width // 32, causal=True)),
     "rotary, grouped attention": _layer(_llama_attention),
+    "convolution": _layer(lambda _: _AsImages(layers.Conv2d(8, 16, 3, 2, 1, groups=2))),
+    "pooling": _layer(lambda _: _AsImages(layers.MaxPool2d(2), layers.AvgPool2d(3, 1, 1))),
+    "BatchNorm": _layer(lambda _: _AsImages(layers.BatchNorm2d(8))),
     "cached decoding": _decoding,
     "captured SGD": _training(functools.partial(mt.SGD, lr=0.5, momentum=0.9)),
     "captured AdamW": _training(functools.partial(mt.AdamW, lr=0.01, eps=1e-3)),
