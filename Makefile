@@ -38,6 +38,8 @@ metal: $(VENV)/dev
 kernels: $(VENV)/dev
 	$(INSTALL) --upgrade --target $(VENV)/cuda12 "cuda-bindings>=12.9.2,<13" nvidia-cuda-nvrtc-cu12
 	PYTHONPATH=$(VENV)/cuda12 LD_LIBRARY_PATH=$(VENV)/cuda12/nvidia/cuda_nvrtc/lib $(BIN)/pytest -m nvrtc
+	$(INSTALL) --editable ".[inspect]"
+	$(BIN)/pytest -m inspect
 
 packaging: $(VENV)/dev
 	$(INSTALL) build "uv>=0.11"

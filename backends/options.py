@@ -9,6 +9,15 @@ class AttentionOptions(NamedTuple):
     dropout: float = 0.0
 
 
+class Link(NamedTuple):
+    """One Linear of a chain."""
+
+    inputs: int
+    outputs: int
+    has_bias: bool
+    activation: str | None
+
+
 class Window(NamedTuple):
     """How a convolution or a pooling slides over an image. Each field is (down, across)."""
 

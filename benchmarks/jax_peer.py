@@ -69,7 +69,7 @@ def gpt_logits(weights: dict, ids: jax.Array, work: Language, on_gpu: bool) -> j
     return layer_norm(x, *weights["norm"]) @ weights["tokens"].astype(x.dtype).T
 
 
-def network_weights(work: Classifier) -> dict:
+def network_weights(work: Classifier | Field) -> dict:
     generator = np.random.default_rng(0)
 
     def layer(*shape: int) -> list:
@@ -82,8 +82,10 @@ def network_weights(work: Classifier) -> dict:
     }
 
 
-def network_logits(weights: dict, x: jax.Array, work: Classifier, on_gpu: bool) -> jax.Array:
-    x = jnp.moveaxis(x.astype(jnp.bfloat16) if on_gpu else x, 1, -1)
+def network_logits(
+    weights: dict, x: jax.Array, work: Classifier | Field, on_gpu: bool
+) -> jax.Array:
+    x = jnp.moveaxis(x, 1, -1)
     for weight, bias in weights["convolutions"]:
         axes, window = ("NHWC", "HWIO", "NHWC"), (1, 2, 2, 1)
         x = jax.lax.conv_general_dilated(
@@ -107,6 +109,8 @@ def build(work: Workload, device: str, mode: str) -> Runner:
 
     def loss_of(weights: dict, x: jax.Array, targets: jax.Array) -> jax.Array:
         logits = logits_of(weights, x, work, device != "cpu").astype(jnp.float32)
+        if isinstance(work, Field):
+            return optax.squared_error(logits, targets).mean()
         return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
 
     optimizer = optax.chain(
@@ -121,6 +125,8 @@ def build(work: Workload, device: str, mode: str) -> Runner:
 
     def steps():
         weights, batch = initial_weights(work), [jnp.asarray(x) for x in work.data()]
+        if device != "cpu" and not isinstance(work, Language):
+            batch[0] = batch[0].astype(jnp.bfloat16)
         moments = optimizer.init(weights)
         while True:
             weights, moments, loss = update(weights, moments, *batch)

@@ -62,8 +62,9 @@ class GPT(nn.Module):
 
 
 class Network(nn.Sequential):
-    def __init__(self, work: Classifier) -> None:
+    def __init__(self, work: Classifier | Field) -> None:
         super().__init__()
+        self.loss = functional.mse_loss if isinstance(work, Field) else functional.cross_entropy
         for channels in work.convolutions:
             self.extend([nn.Conv2d(*channels, 3, padding=1), nn.ReLU(True), nn.MaxPool2d(2)])
         self.append(nn.Flatten())
@@ -72,7 +73,7 @@ class Network(nn.Sequential):
         self.append(nn.Linear(*work.sizes[-2:])).to(memory_format=torch.channels_last)
 
     def forward(self, x: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        return functional.cross_entropy(super().forward(x), targets)
+        return self.loss(super().forward(x), targets)
 
 
 def build(work: Workload, device: str, mode: str) -> Runner:

@@ -1,4 +1,4 @@
-"""What is timed: forward, cross-entropy, backward, clipping and AdamW."""
+"""What is timed: forward, the loss, backward, clipping and AdamW."""
 
 import itertools
 from collections.abc import Callable
@@ -43,7 +43,19 @@ class Classifier(NamedTuple):
         return x, generator.integers(self.sizes[-1], size=self.batch)
 
 
-Workload = Language | Classifier
+class Field(NamedTuple):
+    """An MLP with ReLUs, whose loss is the squared error."""
+
+    sizes: tuple[int, ...]
+    batch: int
+    convolutions = ()
+
+    def data(self) -> tuple[np.ndarray, np.ndarray]:
+        x = np.random.default_rng(0).standard_normal((self.batch, self.sizes[0]), np.float32)
+        return x, 2 * np.sin(x[:, : self.sizes[-1]])
+
+
+Workload = Language | Classifier | Field
 
 
 class Runner(NamedTuple):
@@ -61,4 +73,6 @@ WORKLOADS = {
     "gpt2-50257": Language(12, 12, 768, 1024, 16, 50257),
     "mlp": Classifier((784,), (), (784, 256, 256, 10), 128),
     "cnn": Classifier((1, 28, 28), (32, 64), (64 * 7 * 7, 128, 10), 128),
+    "field-16k": Field((32, 64, 64, 64, 64, 4), 2**14),
+    "field-256k": Field((32, 64, 64, 64, 64, 4), 2**18),
 }

@@ -13,10 +13,14 @@ from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, DTypeError
 from minitorch_ut.layers import fusion
 from minitorch_ut.layers.fusion import Fusion, as_tuple
+from minitorch_ut.layers.narrow import leading_chain
 
 
 class Chain(Layer):
     """Runs layers one after another. Built-in neighbours share kernels, with equal results."""
+
+    # Whether narrow Linears may run as one kernel.
+    _fuses = True
 
     def _children(self) -> list[Layer]:
         raise NotImplementedError
@@ -25,16 +29,21 @@ class Chain(Layer):
         for name in options:
             if not _takes(self, name):
                 raise ArgumentError(f"no layer in it takes the option {name!r}")
-        stages, outputs = fusion.plan(self._children()), []
-        for position, (layer, activation) in enumerate(stages, 1):
+        stages, ran, outputs = fusion.plan(self._children()), [], []
+        while stages:
+            chain = leading_chain(stages, as_tuple(values)) if self._fuses else None
+            layer, activation = stages[0] if chain is None else fusion.Stage(chain)
+            del stages[: 1 if chain is None else len(chain.links)]
             taken = {name: value for name, value in options.items() if _takes(layer, name)}
             if activation is not None:
                 taken["_activation"] = activation
-            skip = residual if position == len(stages) else None
-            values = fusion.call_and_add(layer, as_tuple(values), taken, skip)
+            values = fusion.call_and_add(
+                layer, as_tuple(values), taken, None if stages else residual
+            )
+            ran.append(layer)
             outputs.append([Spec.of(x) for x in as_tuple(values)])
-        self.save([stage.layer for stage in stages], outputs)
-        if stages:
+        self.save(ran, outputs)
+        if ran:
             return values
         values = values[0] if len(values) == 1 else values
         return values if residual is None else fusion.add_residual(values, residual)
@@ -58,13 +67,15 @@ class Chain(Layer):
 class Sequential(Chain):
     """Layers in order, or one dict of named layers. A tuple that one returns is the next's inputs.
 
-    Each keyword option goes to the layers whose `forward` declares it.
+    Each keyword option goes to the layers whose `forward` declares it. On CUDA, runs of narrow
+    Linears become one kernel each way, unless `fuse` is false.
     """
 
     _fusions = frozenset({Fusion.CHAIN})
 
-    def __init__(self, *layers: Layer | Mapping[str, Layer]) -> None:
+    def __init__(self, *layers: Layer | Mapping[str, Layer], fuse: bool = True) -> None:
         super().__init__()
+        self._fuses = bool(fuse)
         if len(layers) == 1 and isinstance(layers[0], Mapping):
             named: dict[str, Any] = dict(layers[0])
         else:
@@ -83,7 +94,8 @@ class Sequential(Chain):
 
     def __getitem__(self, position: int | slice) -> Any:
         if isinstance(position, slice):
-            return Sequential({name: getattr(self, name) for name in self._names[position]})
+            named = {name: getattr(self, name) for name in self._names[position]}
+            return Sequential(named, fuse=self._fuses)
         return getattr(self, self._names[position])
 
     def __setitem__(self, position: int, layer: Layer) -> None:

@@ -22,6 +22,8 @@ class Fusion(Enum):
     PASSIVE = auto()
     # It is the activation named by its `_kind`.
     IS_ACTIVATION = auto()
+    # It is a Linear, which a narrow chain may compute in its stead.
+    LINK = auto()
     # Its forward takes `_activation`, `_residual` or `_columns`; its backward `_residual_grad`.
     ACTIVATION = auto()
     RESIDUAL = auto()
@@ -60,7 +62,7 @@ def plan(layers: Iterable[Any]) -> list[Stage]:
 
 def _flatten(layers: Iterable[Any]) -> Iterable[Any]:
     for layer in layers:
-        if can_fuse(layer, Fusion.CHAIN):
+        if can_fuse(layer, Fusion.CHAIN) and layer._fuses:
             yield from _flatten(layer)
         elif not (can_fuse(layer, Fusion.IDENTITY) and layer._is_identity):
             yield layer

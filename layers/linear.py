@@ -17,7 +17,7 @@ class Linear(Layer):
     1 / sqrt(in_features).
     """
 
-    _fusions = frozenset({Fusion.ACTIVATION, Fusion.RESIDUAL, Fusion.COLUMNS})
+    _fusions = frozenset({Fusion.ACTIVATION, Fusion.RESIDUAL, Fusion.COLUMNS, Fusion.LINK})
 
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, activation: str | None = None

@@ -13,6 +13,7 @@ from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import Error, GradientError
 from minitorch_ut.testing.debug import debug
 from minitorch_ut.testing.gradcheck import gradcheck
+from minitorch_ut.testing.inspection import inspect_kernel, inspect_linear, inspect_mlp
 from minitorch_ut.testing.profiler import profile
 from minitorch_ut.training.average import EMA
 from minitorch_ut.training.batches import Batches
@@ -60,6 +61,9 @@ __all__ = [
     "gradcheck",
     "huber",
     "init",
+    "inspect_kernel",
+    "inspect_linear",
+    "inspect_mlp",
     "l1",
     "layers",
     "load",

@@ -10,7 +10,10 @@ def require(module: str, extra: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise MissingExtraError(
-            f"{purpose} needs {module.partition('.')[0]} ({error}); "
-            f'run `pip install ".[{extra}]"` in the minitorch_ut checkout'
-        ) from None
+        raise missing(purpose, f"{module.partition('.')[0]} ({error})", extra) from None
+
+
+def missing(purpose: str, needed: str, extra: str) -> MissingExtraError:
+    return MissingExtraError(
+        f'{purpose} needs {needed}; run `pip install ".[{extra}]"` in the minitorch_ut checkout'
+    )

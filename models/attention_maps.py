@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from minitorch_ut.core import modes, observers
-from minitorch_ut.core.layer import Frame, Layer
+from minitorch_ut.core.layer import Frame, Layer, name_in
 from minitorch_ut.core.snapshot import undoing
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.layers import MultiHeadAttention
@@ -12,14 +12,13 @@ from minitorch_ut.layers import MultiHeadAttention
 
 def attention_weights(model: Layer, *inputs: Any, **options: Any) -> dict[str, Tensor]:
     """By each `MultiHeadAttention`'s name, its `weights` in a call that changes nothing."""
-    names = {id(member): name for name, member in model._members()}
     found = {}
 
     def observe(frame: Frame, call: Callable[[], Any], tensors: Any, given: dict[str, Any]) -> Any:
         outputs = call()
         if isinstance(frame.layer, MultiHeadAttention):
             masks = {name: given.get(name) for name in ("allow", "key_lengths")}
-            found[names.get(id(frame.layer), "")] = frame.layer.weights(*tensors, **masks)
+            found[name_in(model, frame.layer)] = frame.layer.weights(*tensors, **masks)
         return outputs
 
     with observers.observing("attention_weights", observe), modes.no_grad(), undoing(model, inputs):

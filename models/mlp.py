@@ -17,6 +17,8 @@ class MLP(Sequential):
         activation: str = "relu",
         dropout: float = 0.0,
         bias: bool = True,
+        *,
+        fuse: bool = True,
     ) -> None:
         if not isinstance(sizes, Sequence) or len(sizes) < 2:
             raise ArgumentError(f"MLP: sizes must list the input's width and more, got {sizes!r}")
@@ -24,4 +26,4 @@ class MLP(Sequential):
         for position, widths in enumerate(itertools.pairwise(sizes[:-1])):
             named[f"hidden{position}"] = Linear(*widths, bias, activation)
             named[f"dropout{position}"] = Dropout(dropout)
-        super().__init__(named | {"output": Linear(sizes[-2], sizes[-1], bias)})
+        super().__init__(named | {"output": Linear(sizes[-2], sizes[-1], bias)}, fuse=fuse)

@@ -38,6 +38,14 @@ def test_mnist(model, monkeypatch, capsys, tmp_path, rng):
     assert losses[-1] < losses[0] / 2
 
 
+def test_fit_image(monkeypatch, capsys, tmp_path):
+    """The second run learns what the first one drew."""
+    flags = "--steps", "40", "--batch", "512", "--out", str(tmp_path / "out.png")
+    for picture in ([], [str(tmp_path / "out.png")]):
+        first, last = run_example("fit_image.py", monkeypatch, capsys, *picture, *flags)
+        assert last < first / 3
+
+
 def test_dates(monkeypatch, capsys, tmp_path):
     flags = "--steps", "30", "--held-out", "8", "--plot", str(tmp_path / "plot.png")
     first, last = run_example("dates.py", monkeypatch, capsys, *flags)

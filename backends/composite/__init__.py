@@ -6,6 +6,7 @@ is tested against the method here that it replaces.
 
 from minitorch_ut.backends.composite.base import COARSE_OPS, Arrays, Method
 from minitorch_ut.backends.composite.batch_norm import BatchNormOps
+from minitorch_ut.backends.composite.chains import ChainOps
 from minitorch_ut.backends.composite.losses import LossOps
 from minitorch_ut.backends.composite.normalization import NormalizationOps
 from minitorch_ut.backends.composite.optimizers import OptimizerOps
@@ -17,7 +18,14 @@ __all__ = ["COARSE_OPS", "Arrays", "Backend", "Method"]
 
 
 class Backend(
-    BatchNormOps, LossOps, NormalizationOps, OptimizerOps, OrderingOps, PositionOps, WindowOps
+    BatchNormOps,
+    ChainOps,
+    LossOps,
+    NormalizationOps,
+    OptimizerOps,
+    OrderingOps,
+    PositionOps,
+    WindowOps,
 ):
     def fused_ops(self) -> dict[str, str]:
         """For each coarse op with a kernel of its own, the inputs that the kernel takes."""

@@ -1,4 +1,4 @@
-"""Cross-entropy."""
+"""Cross-entropy and squared error."""
 
 from minitorch_ut.backends.composite.base import Arrays, Copies, coarse
 from minitorch_ut.backends.contract import Array
@@ -34,3 +34,12 @@ class LossOps(Copies):
         loss = losses.sum() * share
         grad = xp.where(counted, (xp.exp(log_p) - wanted) * share, zeros)
         return self.cast(loss, self.dtype_of(wide)), self.cast(grad, self.dtype_of(logits))
+
+    @coarse
+    def squared_error(self, x: Array, y: Array, denominator: Array | None) -> Arrays:
+        """The mean, and its gradient for `x`."""
+        wide = self.widen(x)
+        dtype, count = self.dtype_of(wide), max(x.size, 1) if denominator is None else denominator
+        error = wide - self.cast(y, dtype)
+        loss = self._row_sums((error * error).reshape(x.size))[0] / count
+        return self.cast(loss, dtype), self.cast(error * (2 / count), self.dtype_of(x))

@@ -97,6 +97,8 @@ class WindowOps(DenseOps):
     def pooling(self, x: Array, window: Window, takes_max: bool) -> Arrays:
         """Each window's mean, padding and all; or its maximum, and the first tap that has it."""
         wide, shape = self.widen(x), (len(x), *window.out, x.shape[3])
+        if len(x) == 0:
+            return self.empty(shape, self.dtype_of(x)), self.empty(shape, INT32)
         patches, dtype = self._unfold(wide, window, -math.inf if takes_max else 0), self.dtype_of(x)
         if not takes_max:
             return self.cast(patches.sum(1).reshape(shape) / window.taps, dtype), None

@@ -3,24 +3,39 @@
 import contextlib
 import functools
 import hashlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
+from minitorch_ut.backends.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8
 from minitorch_ut.errors import DeviceError
 from minitorch_ut.files import cache_folder
 
 SOURCES = Path(__file__).with_name("kernels")
 
+C_TYPES = {
+    BOOL: "bool",
+    UINT8: "u8",
+    INT32: "int",
+    INT64: "i64",
+    BFLOAT16: "bf16",
+    FLOAT32: "float",
+    FLOAT64: "double",
+}
+
 
 class Compiled(NamedTuple):
     symbol: str
     cubin: bytes
+    # Neither is cached.
+    ptx: str = ""
+    log: str = ""
 
 
 @functools.cache
-def _sources() -> dict[str, bytes]:
+def sources() -> dict[str, bytes]:
     return {path.name: path.read_bytes() for path in sorted(SOURCES.glob("*.cu*"))}
 
 
@@ -36,36 +51,50 @@ def nvrtc_version() -> str:
     return ".".join(map(str, _call(nvrtc.nvrtcVersion)))
 
 
-def compile_kernel(file: str, instance: str, arch: str) -> Compiled:
-    """Compile one `instance`, such as "dropout<bf16, 8>", for an `arch` such as "sm_90"."""
-    headers = {name.encode(): text for name, text in _sources().items() if name.endswith(".cuh")}
-    program = _call(
-        nvrtc.nvrtcCreateProgram,
-        _sources()[file],
-        file.encode(),
-        len(headers),
-        list(headers.values()),
-        list(headers),
-    )
+def instance_of(kernel: str, template: tuple[Any, ...]) -> tuple[str, str]:
+    """The file and the instance of "family.name" with these template arguments."""
+    family, name = kernel.split(".")
+    listed = ", ".join(C_TYPES.get(x) or str(x) for x in template)
+    return f"{family}.cu", f"{name}<{listed}>" if listed else name
+
+
+def compile_kernel(
+    file: str,
+    instance: str,
+    arch: str,
+    flags: Sequence[str] = (),
+    texts: Mapping[str, bytes] | None = None,
+) -> Compiled:
+    """Compile one `instance`, such as "dropout<bf16, 8>", for an `arch` such as "sm_90".
+
+    The inspector may add `flags`, and give its own `texts` for the sources.
+    """
+    texts = texts or sources()
+    headers = {name.encode(): text for name, text in texts.items() if name.endswith(".cuh")}
+    files = texts[file], file.encode(), len(headers), list(headers.values()), list(headers)
+    program = _call(nvrtc.nvrtcCreateProgram, *files)
+
+    def result(part: str) -> bytes:
+        content = bytearray(_call(getattr(nvrtc, f"nvrtcGet{part}Size"), program))
+        _call(getattr(nvrtc, f"nvrtcGet{part}"), program, content)
+        return bytes(content)
+
     try:
         _call(nvrtc.nvrtcAddNameExpression, program, instance.encode())
-        options = [b"--std=c++17", b"-default-device", f"--gpu-architecture={arch}".encode()]
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        options = ["--std=c++17", "-default-device", f"--gpu-architecture={arch}", *flags]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [x.encode() for x in options])
+        log = result("ProgramLog")[:-1].decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            log = bytearray(_call(nvrtc.nvrtcGetProgramLogSize, program))
-            _call(nvrtc.nvrtcGetProgramLog, program, log)
-            raise DeviceError(f"cannot compile {instance} for {arch}:\n{log[:-1].decode()}")
-        cubin = bytearray(_call(nvrtc.nvrtcGetCUBINSize, program))
-        _call(nvrtc.nvrtcGetCUBIN, program, cubin)
+            raise DeviceError(f"cannot compile {instance} for {arch}:\n{log.strip()}")
         symbol = _call(nvrtc.nvrtcGetLoweredName, program, instance.encode())
-        return Compiled(symbol.decode(), bytes(cubin))
+        return Compiled(symbol.decode(), result("CUBIN"), result("PTX")[:-1].decode(), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
 def cached_kernel(file: str, instance: str, arch: str) -> Compiled:
     """A cache file is the SHA-256 of the rest, the symbol, a newline and the cubin."""
-    identity = repr((instance, arch, nvrtc_version(), _sources())).encode()
+    identity = repr((instance, arch, nvrtc_version(), sources())).encode()
     path = cache_folder() / f"{hashlib.sha256(identity).hexdigest()}.kernel"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
@@ -78,4 +107,4 @@ def cached_kernel(file: str, instance: str, arch: str) -> Compiled:
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(hashlib.sha256(body).digest() + body)
-    return compiled
+    return Compiled(compiled.symbol, compiled.cubin)

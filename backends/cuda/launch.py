@@ -5,23 +5,15 @@ from typing import Any
 
 import cupy
 import numpy as np
+from cupy.cuda import driver
 
 from minitorch_ut.backends.contract import Array
-from minitorch_ut.backends.cuda.compiler import cached_kernel
-from minitorch_ut.backends.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8
+from minitorch_ut.backends.cuda.compiler import cached_kernel, instance_of
 
 WARP, BLOCK, WIDE_BLOCK = 32, 256, 1024
 WIDEST_ACCESS_BYTES = 16
-
-C_TYPES = {
-    BOOL: "bool",
-    UINT8: "u8",
-    INT32: "int",
-    INT64: "i64",
-    BFLOAT16: "bf16",
-    FLOAT32: "float",
-    FLOAT64: "double",
-}
+# The driver's code for that attribute of a function.
+MAX_DYNAMIC_SHARED_SIZE = 8
 
 
 def address(x: Array | None) -> int:
@@ -63,19 +55,29 @@ class Launcher:
         grid: int | tuple[int, int],
         args: Sequence[Any],
         block: int = BLOCK,
+        shared_bytes: int = 0,
     ) -> None:
         """`kernel` is "family.name", from `kernels/family.cu`. `template` may hold dtypes."""
         if grid == 0:
             return
-        function = self._functions.get((kernel, template)) or self._load(kernel, template)
+        function = self._function(kernel, template, shared_bytes)
         grid_shape = grid if isinstance(grid, tuple) else (grid,)
-        function(grid_shape, (block,), tuple([_argument(arg) for arg in args]))
+        function(grid_shape, (block,), tuple([_argument(arg) for arg in args]), shared_bytes)
 
-    def _load(self, kernel: str, template: tuple[Any, ...]) -> Any:
-        family, name = kernel.split(".")
-        listed = ", ".join(C_TYPES[x] if isinstance(x, np.dtype) else str(x) for x in template)
-        compiled = cached_kernel(f"{family}.cu", f"{name}<{listed}>" if listed else name, self.arch)
-        module = cupy.cuda.Module()
-        module.load(compiled.cubin)
-        function = self._functions[kernel, template] = module.get_function(compiled.symbol)
+    def blocks_at_once(
+        self, kernel: str, template: tuple[Any, ...], block: int, shared_bytes: int
+    ) -> int:
+        """How many of its blocks one multiprocessor holds."""
+        address = self._function(kernel, template, shared_bytes).ptr
+        count: int = driver.occupancyMaxActiveBlocksPerMultiprocessor(address, block, shared_bytes)
+        return count
+
+    def _function(self, kernel: str, template: tuple[Any, ...], shared_bytes: int) -> Any:
+        if (function := self._functions.get((kernel, template))) is None:
+            compiled = cached_kernel(*instance_of(kernel, template), self.arch)
+            module = cupy.cuda.Module()
+            module.load(compiled.cubin)
+            function = self._functions[kernel, template] = module.get_function(compiled.symbol)
+            if shared_bytes:
+                driver.funcSetAttribute(function.ptr, MAX_DYNAMIC_SHARED_SIZE, shared_bytes)
         return function

@@ -9,12 +9,18 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from minitorch_ut import __version__
-from minitorch_ut.cli import doctor, export, generate, train
+from minitorch_ut.cli import doctor, export, generate, inspect, train
 from minitorch_ut.cli.terminal import printable
 from minitorch_ut.errors import Error
 
 PROGRAM = "minitorch-ut"
-COMMANDS = {"train": train, "generate": generate, "export": export, "doctor": doctor}
+COMMANDS = {
+    "train": train,
+    "generate": generate,
+    "export": export,
+    "inspect": inspect,
+    "doctor": doctor,
+}
 
 
 class Parser(argparse.ArgumentParser):

@@ -52,9 +52,8 @@ def _elementwise(size: Size, device: str, dtype: str) -> list[mt.Tensor]:
 
 def _reductions(size: Size, device: str, dtype: str) -> list[mt.Tensor]:
     x = mt.tensor(_values(*size), dtype, device)
-    reductions: tuple[Callable[..., mt.Tensor], ...]
-    reductions = ops.sum, ops.mean, ops.var, ops.max, ops.min, ops.argmax, ops.argmin
-    reductions += ops.cumsum, ops.argsort, ops.logsumexp
+    names = "sum mean var max min argmax argmin cumsum argsort logsumexp".split()
+    reductions = [getattr(ops, name) for name in names]
     return [x @ x.swapaxes(1, 2), *(op(x, axis) for op in reductions for axis in (1, 2))]
 
 
@@ -140,6 +139,9 @@ CHECKS: dict[str, Check] = {
     "views, gather, scatter": _indexing,
     "random": _random,
     "Linear": _layer(lambda width: layers.Linear(width, 3 * width // 2, activation="gelu")),
+    "narrow chain": _layer(
+        lambda width: layers.Sequential(layers.Linear(width, 16), mt.models.MLP([16, 8, 3], "silu"))
+    ),
     "LayerNorm": _layer(layers.LayerNorm),
     "RMSNorm": _layer(layers.RMSNorm),
     "SwiGLU": _layer(lambda _: layers.SwiGLU()),

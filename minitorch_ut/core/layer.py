@@ -46,6 +46,8 @@ class Layer(Module):
     """Subclass this, and write `forward` and `backward`."""
 
     _stack: CallStack
+    # The layers that this one stands in for, if a container made it by fusing them.
+    _parts: tuple["Layer", ...] = ()
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         layer = super().__new__(cls)
@@ -208,8 +210,14 @@ def path_of(frame: Frame) -> str:
     root, kind = frame, type(frame.layer).__name__
     while root.parent is not None:
         root = root.parent
-    name = next((name for name, x in root.layer._members() if x is frame.layer), "")
+    name = name_in(root.layer, frame.layer)
     return f"{type(root.layer).__name__}.{name} ({kind})" if name else kind
+
+
+def name_in(model: Layer, layer: Layer) -> str:
+    """Empty, for the model itself and for a layer that it does not hold."""
+    names = {id(member): name for name, member in model._members()}
+    return " + ".join(names.get(id(part), "") for part in layer._parts or [layer])
 
 
 def as_input(layer: Layer, x: Any) -> Tensor | None:

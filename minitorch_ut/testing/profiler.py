@@ -27,7 +27,7 @@ class Profile:
 
     def __init__(self) -> None:
         self.seconds = 0.0
-        self._times: dict[Layer, LayerTime] = {}
+        self._times: dict[tuple[Layer, ...], LayerTime] = {}
         # For each call that is running, the time that its children have taken.
         self._inner = [0.0]
 
@@ -37,9 +37,9 @@ class Profile:
 
     def _observe(self, frame: Frame, call: Callable[[], Any], inputs: Any, _: Any) -> Any:
         entered = _now(inputs)
-        if frame.layer not in self._times:
-            self._times[frame.layer] = LayerTime(path_of(frame))
-        own, started = self._times[frame.layer], time.perf_counter()
+        if (key := frame.layer._parts or (frame.layer,)) not in self._times:
+            self._times[key] = LayerTime(path_of(frame))
+        own, started = self._times[key], time.perf_counter()
         self._inner.append(0.0)
         try:
             return call()

@@ -58,8 +58,8 @@ def cross_entropy(
 def mse(x: Any, y: Any, *, denominator: Any = None) -> tuple[Tensor, Tensor]:
     """The mean of `(x - y) ** 2` over equal shapes, and its gradient for `x`."""
     x, y, count = _pair("mse", x, y, denominator)
-    error = widened(x) - y
-    return (error * error).sum() / count, (error * (2 / count)).astype(x.dtype)
+    loss, grad = dispatch.run("squared_error", x, y, count if isinstance(count, Tensor) else None)
+    return loss, grad
 
 
 def l1(x: Any, y: Any, *, denominator: Any = None) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """Each fused op against its composite twin on the same device, and both against float64."""
 
 import inspect
+import itertools
 import math
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import minitorch_ut as mt
 from minitorch_ut.backends import get_backend
 from minitorch_ut.backends.composite import COARSE_OPS, Backend
-from minitorch_ut.backends.options import AdamWOptions, AttentionOptions, SgdOptions, Window
+from minitorch_ut.backends.options import AdamWOptions, AttentionOptions, Link, SgdOptions, Window
 from minitorch_ut.core import dispatch
 from tests.helpers import assert_close, normal
 
@@ -23,6 +24,16 @@ SLIDES = [
     ((2, 9, 12, 6), 9, 3, Window((3, 2), (2, 3), (1, 1), (1, 2), (5, 4))),
     ((3, 6, 5, 8), 8, 8, Window((3, 4), (1, 1), (1, 1), (1, 1), (6, 5))),
     ((2, 1, 37, 5), 7, 1, Window((1, 5), (1, 2), (0, 2), (1, 1), (1, 19))),
+]
+# Rows, widths and the activation.
+CHAINS = [
+    (1, (1, 1), None),
+    (130, (4, 2), "relu"),
+    (300, (3, 16, 7, 16, 1), "relu"),
+    (77, (2, 9, 5), "tanh"),
+    (258, (32, 64, 64, 64, 64, 4), "relu"),
+    (129, (17, 128, 100, 3), "relu"),
+    (40, (24, 40, 33), "silu"),
 ]
 KEY = np.array([12345, 3_000_000_000])
 
@@ -174,6 +185,43 @@ def batch_norm_backward(make, shape, of_batch):
     return (*inputs, make.values(shape[1]), 0.5, of_batch), []
 
 
+def _chain_operands(make, rows, sizes, kind):
+    """Small whole numbers keep every sum exact, so that ReLU's kinks fall alike everywhere."""
+
+    def draw(*shape, density=1.0):
+        if kind != "relu":
+            return make.place(normal(make.rng, *shape) / 2 ** (density < 0.5), make.dtype)
+        signs = make.rng.choice([-1.0, 1.0], shape)
+        return make.place(signs * (make.rng.random(shape) < density), make.dtype)
+
+    shapes = list(itertools.pairwise(sizes))
+    links = [Link(*shape, i % 3 != 1, kind) for i, shape in enumerate(shapes)]
+    if len(links) > 1:
+        links[-1] = links[-1]._replace(activation=None)
+    weights = [draw(*shape, density=3 / shape[0]) for shape in shapes]
+    biases = [draw(link.outputs) if link.has_bias else None for link in links]
+    return draw(rows, sizes[-1]), draw(rows, sizes[0]), weights, biases, tuple(links)
+
+
+def linear_chain(make, *case):
+    return _chain_operands(make, *case)[1:], []
+
+
+def linear_chain_backward(make, rows, sizes, kind):
+    operands = _chain_operands(make, rows, sizes, kind)
+    totals = [
+        [None if x is None else make.buffer(*x.shape) for x in each] for each in operands[2:4]
+    ]
+    # One weight is frozen, and an odd batch wants no gradient of its input.
+    totals[0][1:2] = [None] * (len(sizes) > 2)
+    return (*operands, *totals, rows % 2 == 0), [*totals[0], *totals[1]]
+
+
+def squared_error(make, shape, extras):
+    target = make.buffer(*shape) if extras else make.values(*shape)
+    return (make.values(*shape), target, make.exact(7.0, make.wide) if extras else None), []
+
+
 def argsort(make, shape):
     return (make.values(*shape),), []
 
@@ -274,6 +322,8 @@ CASES = [
         for op in (sgd, adamw)
         for rest in ((5, 0.5, False), (70, 4.0, False), (5, math.nan, False), (5, 2.0, True))
     ],
+    *[(op, *chain) for op in (linear_chain, linear_chain_backward) for chain in CHAINS],
+    *[(squared_error, shape, flag) for shape in MATRICES for flag in (False, True)],
     *[(cross_entropy, shape, True, 0.2) for shape in MATRICES],
     *[(conv, slide, *rest) for slide in range(len(SLIDES)) for rest in ((None, 0), ("relu", 1))],
     *[(conv, 3, kind, 1) for kind in (None, "gelu")],

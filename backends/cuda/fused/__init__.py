@@ -5,6 +5,7 @@ A method's docstring says what its kernel takes; `minitorch-ut doctor` prints it
 
 from minitorch_ut.backends.cuda.fused.attention import AttentionOps
 from minitorch_ut.backends.cuda.fused.batch_norm import BatchNormOps
+from minitorch_ut.backends.cuda.fused.chains import ChainOps
 from minitorch_ut.backends.cuda.fused.dense import DenseOps
 from minitorch_ut.backends.cuda.fused.losses import LossOps
 from minitorch_ut.backends.cuda.fused.normalization import NormalizationOps
@@ -18,6 +19,7 @@ from minitorch_ut.backends.cuda.fused.windows import WindowOps
 class CudaBackend(
     AttentionOps,
     BatchNormOps,
+    ChainOps,
     DenseOps,
     LossOps,
     NormalizationOps,

@@ -9,7 +9,7 @@ import numpy as np
 
 from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.cuda.cudnn_graphs import Cudnn
-from minitorch_ut.backends.cuda.launch import address, blocks_for, pack_size
+from minitorch_ut.backends.cuda.launch import WIDEST_ACCESS_BYTES, address, blocks_for, pack_size
 from minitorch_ut.backends.cuda.primitives import CupyBackend
 from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32
 from minitorch_ut.backends.settings import settings
@@ -40,6 +40,12 @@ class FusedOps(CupyBackend):
 
     def pack_optional(self, x: Array | None) -> Array | None:
         return None if x is None else self.pack(x)
+
+    def pack_aligned(self, x: Array | None) -> Any:
+        """Packed, and starting where the widest access may."""
+        if x is not None and address(x) % WIDEST_ACCESS_BYTES:
+            return self.copy(x, x.dtype)
+        return self.pack_optional(x)
 
     def column_grid(self, x: Array, pack: int) -> tuple[int, int]:
         """Enough blocks to fill the GPU, each with several rows for each thread."""

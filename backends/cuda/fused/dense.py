@@ -4,14 +4,15 @@ from typing import Any
 
 from minitorch_ut.backends.composite import Arrays
 from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.cuda.chains import activation_name
 from minitorch_ut.backends.cuda.cublas import NoAlgorithm
 from minitorch_ut.backends.cuda.fused.base import FusedOps, can_add_into, has_kernel
-from minitorch_ut.backends.cuda.launch import WIDEST_ACCESS_BYTES, address, blocks_for, pack_size
+from minitorch_ut.backends.cuda.launch import blocks_for, pack_size
 from minitorch_ut.backends.dtypes import BFLOAT16
 
 
 def _template(x: Array, pack: int, kind: str) -> tuple[Any, ...]:
-    return x.dtype, pack, "tanh_unit" if kind == "tanh" else kind
+    return x.dtype, pack, activation_name(kind)
 
 
 class DenseOps(FusedOps):
@@ -32,10 +33,7 @@ class DenseOps(FusedOps):
             self.multiply(y, x, weight)
             return y, None
 
-        if bias is not None and (
-            address(bias) % WIDEST_ACCESS_BYTES or not bias.flags.c_contiguous
-        ):
-            bias = self.copy(bias, bias.dtype)
+        bias = self.pack_aligned(bias)
         y = self.empty(shape, x.dtype)
         # The library's GELU uses the hardware's rough tanh, which only bfloat16 hides.
         in_epilogue = activation == "gelu" and x.dtype == BFLOAT16 and shape[1] % 8 == 0

@@ -1,9 +1,9 @@
-"""Cross-entropy."""
+"""Cross-entropy and squared error."""
 
 from minitorch_ut.backends.composite import Arrays
 from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.cuda.fused.base import FusedOps, has_kernel
-from minitorch_ut.backends.cuda.launch import BLOCK, WARP, WIDE_BLOCK, pack_size
+from minitorch_ut.backends.cuda.launch import BLOCK, WARP, WIDE_BLOCK, blocks_for, pack_size
 from minitorch_ut.backends.dtypes import FLOAT32
 
 
@@ -43,5 +43,20 @@ class LossOps(FusedOps):
             (*arrays, classes, ignore_index, smoothing, *self.fault_arguments("target")),
             threads,
         )
-        self.launch("losses.mean_loss", (), 1, (loss, losses, denominator, rows), WIDE_BLOCK)
+        self.launch("losses.mean_loss", (), 1, (loss, losses, denominator, rows, 0), WIDE_BLOCK)
         return loss, None if in_place else grad
+
+    def squared_error(self, x: Array, y: Array, denominator: Array | None) -> Arrays:
+        """float32, bfloat16"""
+        if not has_kernel(x, y):
+            return super().squared_error(x, y, denominator)
+        x, y, grad = self.pack(x), self.pack(y), self.empty(x.shape, x.dtype)
+        pack = min(pack_size(x.size, x), pack_size(y.size, y))
+        grid = min(blocks_for(x.size // pack), WIDE_BLOCK)
+        losses, loss = self.empty((grid,), FLOAT32), self.empty((), FLOAT32)
+        args = losses, grad, x, y, denominator, x.size
+        self.launch("losses.squared_error", (x.dtype, y.dtype, pack), grid, args)
+        self.launch(
+            "losses.mean_loss", (), 1, (loss, losses, denominator, grid, x.size), WIDE_BLOCK
+        )
+        return loss, grad

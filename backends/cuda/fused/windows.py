@@ -9,7 +9,7 @@ from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.cuda.cudnn_conv import FORWARD, INPUT_GRAD, WEIGHT_GRAD, convolve
 from minitorch_ut.backends.cuda.cudnn_graphs import Refused
 from minitorch_ut.backends.cuda.fused.base import FusedOps, has_kernel
-from minitorch_ut.backends.cuda.launch import WIDEST_ACCESS_BYTES, address, blocks_for, pack_size
+from minitorch_ut.backends.cuda.launch import blocks_for, pack_size
 from minitorch_ut.backends.dtypes import INT32
 from minitorch_ut.backends.layout import Shape
 from minitorch_ut.backends.options import Window
@@ -38,10 +38,9 @@ class WindowOps(FusedOps):
         suits = has_kernel(a, b) and self.multiplies_into(a.dtype, a.dtype)
         if not (suits and _pads_evenly(image, window)):
             return None
-        a, b = (self.copy(x, x.dtype) if address(x) % WIDEST_ACCESS_BYTES else x for x in (a, b))
         out = self.empty(shape, a.dtype)
         try:
-            convolve(self.cudnn, names, out, self.pack(a), self.pack(b), window)
+            convolve(self.cudnn, names, out, self.pack_aligned(a), self.pack_aligned(b), window)
         except Refused:
             return None
         return out

@@ -1,4 +1,4 @@
-// Cross-entropy with its gradient, which may overwrite the logits.
+// Losses with their gradients. Cross-entropy's may overwrite the logits.
 #include "common.cuh"
 
 constexpr int WIDE_BLOCK = 1024;
@@ -85,11 +85,33 @@ __global__ void __launch_bounds__(THREADS)
   if (leftover < classes) grad[leftover] = T(gradient(float(logits[leftover]), leftover));
 }
 
-// One block.
+// Each block leaves the sum of its squares in `losses`.
+template <typename T, typename Target, int PACK>
+__global__ void __launch_bounds__(BLOCK)
+    squared_error(float* losses, T* grad, const T* x, const Target* y, const float* denominator,
+                  i64 size) {
+  const float scale = 2 / (denominator != nullptr ? *denominator : float(size));
+  float sum = 0;
+  for (i64 at = global_thread() * PACK; at < size; at += i64(gridDim.x) * BLOCK * PACK) {
+    auto values = load<PACK>(x + at);
+    const auto targets = load<PACK>(y + at);
+#pragma unroll
+    for (int i = 0; i < PACK; ++i) {
+      const float error = values[i] - targets[i];
+      sum += error * error;
+      values.set(i, error * scale);
+    }
+    values.store(grad + at);
+  }
+  sum = reduce<BLOCK>(sum, Sum());
+  if (threadIdx.x == 0) losses[blockIdx.x] = sum;
+}
+
+// One block. Without a denominator, it divides by `count`.
 __global__ void __launch_bounds__(WIDE_BLOCK)
-    mean_loss(float* mean, const float* losses, const float* denominator, i64 rows) {
+    mean_loss(float* mean, const float* losses, const float* denominator, i64 rows, i64 count) {
   float sum = 0;
   for (i64 row = threadIdx.x; row < rows; row += WIDE_BLOCK) sum += losses[row];
   sum = reduce<WIDE_BLOCK>(sum, Sum());
-  if (threadIdx.x == 0) *mean = sum / *denominator;
+  if (threadIdx.x == 0) *mean = sum / (denominator != nullptr ? *denominator : float(count));
 }

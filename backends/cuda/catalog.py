@@ -1,0 +1,106 @@
+"""Every kernel, with instances of it that the back end launches. The first is the usual one."""
+
+import functools
+import itertools
+import re
+
+from minitorch_ut.backends.cuda.chains import Chain
+from minitorch_ut.backends.cuda.compiler import instance_of
+from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32
+from minitorch_ut.backends.options import Link
+
+KINDS = "gelu", "relu", "gelu_exact", "silu", "sigmoid", "tanh_unit"
+# By file. `T` stands for both bf16 and float, and `P` for as many of them as make 16 bytes.
+PATTERNS = {
+    "activations.cu": [
+        *(f"{x}<T, P, {kind}>" for x in ("activation", "activation_backward") for kind in KINDS),
+        *(f"add_bias<T, P, {kind}>" for kind in ("relu", "unchanged")),
+        "swiglu<T, P>",
+        "swiglu_backward<T, P>",
+    ],
+    "batch_norm.cu": [
+        "finish_moments<T>",
+        *(f"{name}<T, P>" for name in ("centred_sums", "batch_norm", "batch_norm_backward")),
+    ],
+    "elementwise.cu": [
+        "elementwise<op_add, 1, float, T, T, T, Number>",
+        "elementwise<op_copy, 6, float, i64, T, Number, Number>",
+        "elementwise<op_copy, 1, u8, T, u8, Number, Number>",
+        "elementwise<op_copy, 1, double, T, double, Number, Number>",
+        "elementwise<op_where, 2, float, T, bool, T, Number>",
+        "elementwise<op_invert, 1, bool, bool, bool, Number, Number>",
+    ],
+    "embedding.cu": [
+        "gather<short, 8, int>",
+        "gather<i64, 1, u8>",
+        "scatter_add<float, T, int>",
+        "scatter_add<double, double, i64>",
+        "scatter_add_in_order<float, T, int>",
+    ],
+    "losses.cu": [
+        "count_targets<int>",
+        "cross_entropy<T, P, 1024, int, 0>",
+        "cross_entropy<T, 1, 32, i64, 1>",
+        "squared_error<T, float, 4>",
+        "mean_loss",
+    ],
+    "normalization.cu": [
+        f"{name}<T, {shape}>"
+        for name in ("layer_norm", "layer_norm_backward")
+        for shape in ("768, P, 32, 1", "5, 1, 32, 0", "1024, P, 32, 1", "8192, P, 256, 1")
+    ],
+    "optimizers.cu": ["square_sums", "begin_step", "sgd", "adamw"],
+    "pooling.cu": [f"{x}<T, {pack}>" for x in ("pooling", "pooling_backward") for pack in "P1"],
+    "positions.cu": [
+        "rotary<T, P>",
+        "cached_attention<bf16, 64, 8, 8>",
+        "cached_attention<float, 64, 4, 16>",
+        "cached_attention<T, 5, 1, 8>",
+    ],
+    "random.cu": [
+        "next_key",
+        "dropout<T, P>",
+        *(f"{name}<{real}>" for name in ("uniform", "normal") for real in ("float", "double")),
+    ],
+    "softmax.cu": ["softmax<T, float, 32>", "softmax<T, T, 256>", "softmax_backward<T, float, 32>"],
+    "sorting.cu": [f"sort_step<{name}>" for name in ("float", "u8", "i64")],
+    "sums.cu": ["sum_rows<T, P>", "sum_rows<T, 1>", "sum_partials"],
+}
+
+
+def _mlp(*sizes: int, activation: str = "relu") -> tuple[Link, ...]:
+    links = [
+        Link(inputs, outputs, True, activation) for inputs, outputs in itertools.pairwise(sizes)
+    ]
+    return *links[:-1], links[-1]._replace(activation=None)
+
+
+# With the longest and widest that fit.
+CHAINS = [
+    Chain(_mlp(4, 2, 4), FLOAT32),
+    Chain(_mlp(*[16] * 8), FLOAT32),
+    Chain(_mlp(*[16] * 5, activation="gelu_exact"), FLOAT32),
+    Chain(_mlp(32, 64, 64, 64, 64, 4), BFLOAT16),
+    Chain(_mlp(3, 128, 128, 128, 128, 3), BFLOAT16),
+    Chain(_mlp(*[64] * 6, activation="gelu"), BFLOAT16),
+]
+
+
+@functools.cache
+def instances() -> list[tuple[str, str]]:
+    """Each with its file."""
+    found = [
+        (file, re.sub(r"\bP\b", pack, re.sub(r"\bT\b", real, pattern)))
+        for file, patterns in PATTERNS.items()
+        for pattern in patterns
+        for real, pack in (("bf16", "8"), ("float", "4"))
+    ]
+    found += [
+        instance_of(*chain.kernel(backward)) for chain in CHAINS for backward in (False, True)
+    ]
+    return list(dict.fromkeys(found))
+
+
+def runs_on(file: str, arch: str) -> bool:
+    """Tensor cores take bfloat16 from sm_80 on."""
+    return file != "chain_mma.cu" or int(re.sub(r"\D", "", arch)) >= 80

@@ -1,0 +1,79 @@
+"""Writes the kernel of a chain of narrow Linears, and knows which chains fit. It needs no GPU."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, DType
+from minitorch_ut.backends.options import Link
+
+# As in chain.cuh, chain_fma.cu and chain_mma.cu.
+MAX_LINKS, TILE_ROWS, SIDE, SPARE = 8, 128, 16, 8
+WIDEST = {FLOAT32: 16, BFLOAT16: 128}
+# Of a thread's 255, for the values that backward keeps.
+REGISTERS = {FLOAT32: 144, BFLOAT16: 204}
+# In activations.cuh, where they differ.
+ACTIVATION_NAMES = {None: "unchanged", "tanh": "tanh_unit"}
+
+
+def activation_name(activation: str | None) -> str:
+    return ACTIVATION_NAMES.get(activation) or str(activation)
+
+
+class Chain(NamedTuple):
+    links: tuple[Link, ...]
+    dtype: DType
+
+    @property
+    def on_tensor_cores(self) -> bool:
+        return bool(self.dtype == BFLOAT16)
+
+    @property
+    def threads(self) -> int:
+        return 2 * TILE_ROWS if self.on_tensor_cores else TILE_ROWS
+
+    def kernel(
+        self, backward: bool = False, input_grad: bool = True
+    ) -> tuple[str, tuple[str, ...]]:
+        """As "family.name", with its template arguments."""
+        unit = "mma" if self.on_tensor_cores else "fma"
+        template = tuple(
+            f"Linear<{x.inputs}, {x.outputs}, {int(x.has_bias)}, {activation_name(x.activation)}>"
+            for x in self.links
+        )
+        if backward:
+            return f"chain_{unit}.{unit}_chain_backward", (str(int(input_grad)), *template)
+        return f"chain_{unit}.{unit}_chain", template
+
+    def padded(self, width: int) -> int:
+        return -(-width // SIDE) * SIDE if self.on_tensor_cores else width
+
+    def partial_offsets(self) -> list[int]:
+        """Where a block sums each Linear's gradients, and where the last ends."""
+        sizes = ((1 + self.padded(x.inputs)) * self.padded(x.outputs) for x in self.links)
+        return [0, *itertools.accumulate(sizes)]
+
+    def shared_bytes(self, backward: bool) -> int:
+        """What a launch must ask for."""
+        if not self.on_tensor_cores:
+            return 0
+        sides = [(self.padded(x.inputs), self.padded(x.outputs)) for x in self.links]
+        weights = sum(2 * inputs * (outputs + SPARE) + 4 * outputs for inputs, outputs in sides)
+        staged = 2 * TILE_ROWS * (max(map(sum, sides)) + 2 * SPARE)
+        return weights + staged * backward
+
+    def fits(self, shared_limit: int) -> bool:
+        widest = max(max(x.inputs, x.outputs) for x in self.links)
+        if len(self.links) > MAX_LINKS or widest > WIDEST.get(self.dtype, 0):
+            return False
+        # Every input, what each activation's derivative needs, and two gradients at a time.
+        kept = [x.inputs for x in self.links] + [widest, widest]
+        kept += [x.outputs for x in self.links if x.activation not in (None, "relu")]
+        registers = sum(map(self.padded, kept)) // (4 if self.on_tensor_cores else 1)
+        return registers <= REGISTERS[self.dtype] and self.shared_bytes(True) <= shared_limit
+
+
+def longest_chain(links: Sequence[Link], dtype: DType, shared_limit: int) -> int:
+    """How many of the first `links` fit in one kernel."""
+    counts = range(min(len(links), MAX_LINKS), 0, -1)
+    return next((n for n in counts if Chain(tuple(links[:n]), dtype).fits(shared_limit)), 0)

@@ -1,0 +1,101 @@
+"""Chains of narrow Linears."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minitorch_ut.backends.composite import Arrays
+from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.cuda.chains import MAX_LINKS, TILE_ROWS, Chain, longest_chain
+from minitorch_ut.backends.cuda.fused.base import FusedOps, can_add_into
+from minitorch_ut.backends.cuda.launch import WARP, address, blocks_for
+from minitorch_ut.backends.dtypes import FLOAT32, DType
+from minitorch_ut.backends.options import Link
+
+# `Link` and `Pass` of chain.cuh.
+LINK, PASS = struct.Struct("=4Q4i"), struct.Struct("=3QqQq")
+
+
+def _struct(packed: bytes) -> Any:
+    return np.frombuffer(packed, f"V{len(packed)}")
+
+
+def _links(chain: Chain, *lists: Sequence[Array | None]) -> Any:
+    """From the weights, the biases, and the gradients of each."""
+    packed = b"".join(
+        LINK.pack(*map(address, arrays), x.inputs, x.outputs, offset, chain.padded(x.outputs))
+        for x, offset, *arrays in zip(chain.links, chain.partial_offsets(), *lists, strict=False)
+    )
+    return _struct(packed.ljust(MAX_LINKS * LINK.size, b"\0"))
+
+
+class ChainOps(FusedOps):
+    def _longest_chain(self, links: Sequence[Link], dtype: DType, rows: int) -> int:
+        if rows == 0 or not self.multiplies_into(dtype, dtype):
+            return 0
+        return longest_chain(links, dtype, self.properties["sharedMemPerBlockOptin"])
+
+    def chain_length(self, links: Sequence[Link], dtype: DType, rows: int) -> int:
+        return self._longest_chain(links, dtype, rows)
+
+    def _resident_blocks(
+        self, chain: Chain, kernel: tuple[str, Any], backward: bool, rows: int
+    ) -> int:
+        each = self.launch.blocks_at_once(*kernel, chain.threads, chain.shared_bytes(backward))
+        return min(blocks_for(rows, TILE_ROWS), each * self.processors)
+
+    def linear_chain(
+        self, x: Array, weights: list[Array], biases: list[Array | None], links: tuple[Link, ...]
+    ) -> Array:
+        """float32 to 16 wide, bfloat16 to 128"""
+        if self._longest_chain(links, x.dtype, len(x)) < len(links):
+            return super().linear_chain(x, weights, biases, links)
+        chain, none = Chain(links, x.dtype), [None] * len(links)
+        x, *weights = map(self.pack_aligned, (x, *weights))
+        biases = list(map(self.pack_aligned, biases))
+        y, kernel = self.empty((len(x), links[-1].outputs), x.dtype), chain.kernel()
+        if chain.on_tensor_cores:
+            grid = self._resident_blocks(chain, kernel, False, len(x))
+        else:
+            grid = blocks_for(len(x), TILE_ROWS)
+        args = y, x, len(x), _links(chain, weights, biases, none, none)
+        self.launch(*kernel, grid, args, chain.threads, chain.shared_bytes(False))
+        return y
+
+    def linear_chain_backward(
+        self,
+        grad: Array,
+        x: Array,
+        weights: list[Array],
+        biases: list[Array | None],
+        links: tuple[Link, ...],
+        weight_grads: list[Array | None],
+        bias_grads: list[Array | None],
+        input_grad: bool,
+    ) -> Arrays:
+        """float32 to 16 wide, bfloat16 to 128"""
+        totals = weight_grads + bias_grads
+        # A Linear that is in the chain twice would have two blocks add to one gradient.
+        places = [address(total) for total in totals if total is not None]
+        suits = can_add_into(*totals) and len(set(places)) == len(places)
+        if not suits or self._longest_chain(links, x.dtype, len(x)) < len(links):
+            return super().linear_chain_backward(
+                grad, x, weights, biases, links, weight_grads, bias_grads, input_grad
+            )
+        chain = Chain(links, x.dtype)
+        grad, x, *weights = map(self.pack_aligned, (grad, x, *weights))
+        biases = list(map(self.pack_aligned, biases))
+        table, kernel = (
+            _links(chain, weights, biases, weight_grads, bias_grads),
+            chain.kernel(True, input_grad),
+        )
+        grid, offsets = self._resident_blocks(chain, kernel, True, len(x)), chain.partial_offsets()
+        partials = self.empty((grid, offsets[-1]), FLOAT32)
+        dx = self.empty(x.shape, x.dtype) if input_grad else None
+        moved = PASS.pack(*map(address, (dx, grad, x)), len(x), address(partials), offsets[-1])
+        self.launch(*kernel, grid, (_struct(moved), table), chain.threads, chain.shared_bytes(True))
+        places_grid = blocks_for(int(np.diff(offsets).max()), WARP), len(links)
+        self.launch("sums.sum_partials", (), places_grid, (table, partials, *partials.shape))
+        return dx, *[None] * len(totals)

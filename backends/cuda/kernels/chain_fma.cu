@@ -1,0 +1,153 @@
+// float32 chains, as plain multiply-adds. A thread takes one row through every Linear.
+#include "chain.cuh"
+
+// The inspector defines this, to show what a loop costs when its length is not known.
+#ifndef RUNTIME_WIDTHS
+#define RUNTIME_WIDTHS false
+#endif
+
+constexpr int TILE_ROWS = 128;
+constexpr int WIDEST = 16;
+
+template <int N>
+struct Row {
+  static constexpr int PACK = N % 4 == 0 ? 4 : N % 2 == 0 ? 2 : 1;
+  float values[N];
+
+  __device__ float& operator[](int i) { return values[i]; }
+  __device__ float operator[](int i) const { return values[i]; }
+
+  __device__ static Row of(const void* matrix, i64 index) {
+    Row row;
+#pragma unroll
+    for (int start = 0; start < N; start += PACK) {
+      const auto part = load<PACK>(static_cast<const float*>(matrix) + index * N + start);
+#pragma unroll
+      for (int i = 0; i < PACK; ++i) row[start + i] = part[i];
+    }
+    return row;
+  }
+
+  __device__ void store(float* matrix, i64 index) const {
+#pragma unroll
+    for (int start = 0; start < N; start += PACK) {
+      Pack<float, PACK> part;
+#pragma unroll
+      for (int i = 0; i < PACK; ++i) part.set(i, values[start + i]);
+      part.store(matrix + index * N + start);
+    }
+  }
+};
+
+// The seed, which is the bias or else the first product; and the multiply-adds.
+template <typename L>
+__device__ inline Row<L::OUT> affine(const Row<L::IN>& x, const Link& link) {
+  auto sums = Row<L::OUT>::of(L::HAS_BIAS ? link.bias : link.weight, 0);
+  if constexpr (!L::HAS_BIAS) {
+#pragma unroll
+    for (int j = 0; j < L::OUT; ++j) sums[j] *= x[0];
+  }
+#pragma unroll
+  for (int i = L::HAS_BIAS ? 0 : 1; i < (RUNTIME_WIDTHS ? link.inputs : L::IN); ++i) {
+    const auto weights = Row<L::OUT>::of(link.weight, i);
+#pragma unroll
+    for (int j = 0; j < L::OUT; ++j) sums[j] = fmaf(x[i], weights[j], sums[j]);
+  }
+  return sums;
+}
+
+template <typename L>
+__device__ inline Row<L::OUT> transformed(Row<L::OUT> sums) {
+#pragma unroll
+  for (int j = 0; j < L::OUT; ++j) sums[j] = L::Activation::template forward<float>(sums[j]);
+  return sums;
+}
+
+template <typename L, typename... Rest>
+__device__ inline auto forward_from(const Row<L::IN>& x, const Link* links) {
+  const auto y = transformed<L>(affine<L>(x, *links));
+  if constexpr (sizeof...(Rest) > 0) {
+    return forward_from<Rest...>(y, links + 1);
+  } else {
+    return y;
+  }
+}
+
+template <typename First, typename... Rest>
+__global__ void __launch_bounds__(TILE_ROWS)
+    fma_chain(float* y, const float* x, i64 rows, const __grid_constant__ Chain chain) {
+  const i64 row = global_thread();
+  if (row >= rows) return;
+  forward_from<First, Rest...>(Row<First::IN>::of(x, row), chain.links).store(y, row);
+}
+
+// A tile's inputs and gradients of one Linear, a line for each feature. The first input is all
+// ones, for the bias. The four spare floats put neighbouring lines on different banks.
+struct alignas(16) Staged {
+  float inputs[1 + WIDEST][TILE_ROWS + 4], grads[WIDEST][TILE_ROWS + 4];
+};
+
+// Threads hold rows, but a weight's gradient sums over rows; so here each thread takes weights.
+template <typename L>
+__device__ inline void sum_gradients(float* sums, bool is_first_tile, const Row<L::IN>& x,
+                                     const Row<L::OUT>& grad, Staged& staged) {
+  __syncthreads();
+  staged.inputs[0][threadIdx.x] = 1;
+#pragma unroll
+  for (int i = 0; i < L::IN; ++i) staged.inputs[1 + i][threadIdx.x] = x[i];
+#pragma unroll
+  for (int j = 0; j < L::OUT; ++j) staged.grads[j][threadIdx.x] = grad[j];
+  __syncthreads();
+  for (int at = threadIdx.x; at < (1 + L::IN) * L::OUT; at += TILE_ROWS) {
+    float parts[4] = {is_first_tile ? 0 : sums[at]};
+#pragma unroll 8
+    for (int row = 0; row < TILE_ROWS; row += 4) {
+      const auto inputs = load<4>(&staged.inputs[at / L::OUT][row]);
+      const auto grads = load<4>(&staged.grads[at % L::OUT][row]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) parts[i] = fmaf(inputs[i], grads[i], parts[i]);
+    }
+    sums[at] = (parts[0] + parts[1]) + (parts[2] + parts[3]);
+  }
+}
+
+// Forward on the way in, and backward on the way out. A row past the end adds zeros.
+template <typename L, typename... Rest>
+__device__ inline Row<L::IN> backward_from(const Row<L::IN>& x, const Link* links, i64 row,
+                                           const Pass<float>& pass, Staged& staged) {
+  const auto sums = affine<L>(x, *links), y = transformed<L>(sums);
+  Row<L::OUT> grad = {};
+  if constexpr (sizeof...(Rest) > 0) {
+    grad = backward_from<Rest...>(y, links + 1, row, pass, staged);
+  } else if (row < pass.rows) {
+    grad = Row<L::OUT>::of(pass.grad, row);
+  }
+#pragma unroll
+  for (int j = 0; j < L::OUT; ++j) {
+    using Activation = typename L::Activation;
+    grad[j] = Activation::template backward<float>(grad[j], is_relu<Activation> ? y[j] : sums[j]);
+  }
+  const bool is_first_tile = row < i64(gridDim.x) * TILE_ROWS;
+  sum_gradients<L>(pass.own_partials() + links->offset, is_first_tile, x, grad, staged);
+
+  Row<L::IN> dx = {};
+#pragma unroll
+  for (int i = 0; i < L::IN; ++i) {
+    const auto weights = Row<L::OUT>::of(links->weight, i);
+#pragma unroll
+    for (int j = 0; j < L::OUT; ++j) dx[i] = fmaf(grad[j], weights[j], dx[i]);
+  }
+  return dx;
+}
+
+template <bool WANTS_DX, typename First, typename... Rest>
+__global__ void __launch_bounds__(TILE_ROWS)
+    fma_chain_backward(const __grid_constant__ Pass<float> pass, const __grid_constant__ Chain chain) {
+  __shared__ Staged staged;
+  for (i64 top = i64(blockIdx.x) * TILE_ROWS; top < pass.rows; top += i64(gridDim.x) * TILE_ROWS) {
+    const i64 row = top + threadIdx.x;
+    const auto x = row < pass.rows ? Row<First::IN>::of(pass.x, row) : Row<First::IN>{};
+    const auto dx = backward_from<First, Rest...>(x, chain.links, row, pass, staged);
+    if (WANTS_DX && row < pass.rows) dx.store(pass.dx, row);
+  }
+}

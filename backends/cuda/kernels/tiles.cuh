@@ -1,0 +1,141 @@
+// 16 x 16 matrices spread over a warp's registers, as the tensor cores of sm_80 and later take them.
+#pragma once
+#include "common.cuh"
+
+constexpr int SIDE = 16;
+
+// A lane holds four pairs of neighbours: one in each quarter, the left two quarters first.
+__device__ inline int row_of(int pair) { return threadIdx.x % WARP / 4 + pair % 2 * 8; }
+__device__ inline int column_of(int pair) { return threadIdx.x % 4 * 2 + pair / 2 * 8; }
+
+// In bfloat16.
+struct Tile {
+  u32 pairs[4];
+
+  __device__ float operator[](int i) const {
+    return __uint_as_float(i % 2 ? pairs[i / 2] & 0xFFFF0000u : pairs[i / 2] << 16);
+  }
+
+  // From value(i), for each of the lane's eight elements.
+  template <typename Value>
+  __device__ static Tile of(Value value) {
+    Tile tile;
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
+          : "=r"(tile.pairs[pair])
+          : "f"(value(2 * pair + 1)), "f"(value(2 * pair)));
+    }
+    return tile;
+  }
+
+  __device__ static Tile from_shared(const bf16* corner, int pitch) {
+    Tile tile;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(tile.pairs[0]), "=r"(tile.pairs[1]), "=r"(tile.pairs[2]), "=r"(tile.pairs[3])
+                 : "r"(lane_address(corner, pitch))
+                 : "memory");
+    return tile;
+  }
+
+  // The instruction transposes each quarter, and two of the quarters change places.
+  __device__ static Tile transposed_from_shared(const bf16* corner, int pitch) {
+    Tile tile;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(tile.pairs[0]), "=r"(tile.pairs[2]), "=r"(tile.pairs[1]), "=r"(tile.pairs[3])
+                 : "r"(lane_address(corner, pitch))
+                 : "memory");
+    return tile;
+  }
+
+  __device__ void to_shared(bf16* corner, int pitch) const {
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      *reinterpret_cast<u32*>(corner + row_of(pair) * pitch + column_of(pair)) = pairs[pair];
+    }
+  }
+
+ private:
+  // Each lane names eight neighbours.
+  __device__ static u32 lane_address(const bf16* corner, int pitch) {
+    const int lane = threadIdx.x % WARP;
+    return u32(__cvta_generic_to_shared(corner + lane % SIDE * pitch + lane / SIDE * 8));
+  }
+};
+
+// In float32.
+struct Sums {
+  float values[8];
+
+  // Adds a @ b.T.
+  __device__ void add_product(const Tile& a, const Tile& b) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float* own = values + 4 * half;
+      asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+          "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+          : "+f"(own[0]), "+f"(own[1]), "+f"(own[2]), "+f"(own[3])
+          : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b.pairs[half]),
+            "r"(b.pairs[half + 2]));
+    }
+  }
+
+  __device__ Tile rounded() const {
+    return Tile::of([&](int i) { return values[i]; });
+  }
+};
+
+// Sixteen rows of a matrix N wide, padded with zeros to whole tiles.
+template <int N>
+struct Rows {
+  static constexpr int TILES = (N + SIDE - 1) / SIDE, PADDED = TILES * SIDE;
+  // In shared memory. The eight spare elements put neighbouring rows on different banks.
+  static constexpr int PITCH = PADDED + 8;
+  Tile tiles[TILES];
+
+  __device__ static Rows of(const bf16* matrix, i64 top, i64 rows) {
+    Rows found = {};
+    each_pair(top, rows, [&](int tile, int pair, i64 at, bool has_second) {
+      if constexpr (N % 2 == 0) {
+        found.tiles[tile].pairs[pair] = *reinterpret_cast<const u32*>(matrix + at);
+      } else {
+        const u32 second = has_second ? matrix[at + 1].bits : 0;
+        found.tiles[tile].pairs[pair] = matrix[at].bits | second << 16;
+      }
+    });
+    return found;
+  }
+
+  __device__ void store(bf16* matrix, i64 top, i64 rows) const {
+    each_pair(top, rows, [&](int tile, int pair, i64 at, bool has_second) {
+      const u32 both = tiles[tile].pairs[pair];
+      if constexpr (N % 2 == 0) {
+        *reinterpret_cast<u32*>(matrix + at) = both;
+      } else {
+        matrix[at].bits = both & 0xFFFF;
+        if (has_second) matrix[at + 1].bits = both >> 16;
+      }
+    });
+  }
+
+  __device__ void to_shared(bf16* matrix, int top) const {
+#pragma unroll
+    for (int tile = 0; tile < TILES; ++tile) {
+      tiles[tile].to_shared(matrix + top * PITCH + tile * SIDE, PITCH);
+    }
+  }
+
+ private:
+  template <typename Visit>
+  __device__ static void each_pair(i64 top, i64 rows, Visit visit) {
+#pragma unroll
+    for (int tile = 0; tile < TILES; ++tile) {
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        const i64 row = top + row_of(pair);
+        const int column = tile * SIDE + column_of(pair);
+        if (row < rows && column < N) visit(tile, pair, row * N + column, column + 1 < N);
+      }
+    }
+  }
+};

@@ -1,0 +1,56 @@
+"""Time forward and backward of narrow MLPs on CUDA, fused and not, over widths and batches."""
+
+import time
+
+import minitorch_ut as mt
+
+SIZES = {
+    "float32": [[4, 2], [16, 16], [4, 2, 4], [3, 16, 16, 16, 1]],
+    "bfloat16": [
+        [16, 16],
+        [64, 64],
+        [128, 128],
+        [8, 16, 16, 3],
+        [64] * 3,
+        [128] * 3,
+        [32, *[64] * 4, 4],
+        [32, *[128] * 4, 4],
+    ],
+}
+BATCHES = 2**4, 2**10, 2**14, 2**18
+# In each graph, so that the host's time to launch it does not count.
+PASSES, REPLAYS = 8, 10
+
+
+def microseconds(sizes: list[int], dtype: str, batch: int, fuse: bool) -> float:
+    model = mt.models.MLP(sizes, fuse=fuse).to("cuda", dtype)
+    x, grad = (mt.ops.randn((batch, width), dtype, "cuda") for width in (sizes[0], sizes[-1]))
+
+    @mt.capture(model)
+    def passes() -> None:
+        for _ in range(PASSES):
+            model(x)
+            model.backward(grad)
+
+    for count in (3, REPLAYS):
+        started = time.perf_counter()
+        for _ in range(count):
+            passes()
+        mt.synchronize("cuda")
+    return (time.perf_counter() - started) / (PASSES * REPLAYS) * 1e6
+
+
+def main() -> None:
+    print(f"| microseconds, fused / not | {' | '.join(f'batch {x:,}' for x in BATCHES)} |")
+    print("| --- " * (1 + len(BATCHES)) + "|")
+    for dtype, each in SIZES.items():
+        for sizes in each:
+            times = [
+                [microseconds(sizes, dtype, x, fuse) for fuse in (True, False)] for x in BATCHES
+            ]
+            cells = " | ".join(f"{fused:.1f} / {plain:.1f}" for fused, plain in times)
+            print(f"| {dtype} {'-'.join(map(str, sizes))} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
