@@ -8,7 +8,7 @@ EXTRAS ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *(1
 INSTALL := $(BIN)/python -m pip install --quiet
 BASE := $(VENV)/installed-with-$(EXTRAS)
 
-.PHONY: train test lint parity metal kernels packaging benchmark
+.PHONY: train test lint parity metal kernels mpi packaging benchmark
 
 train: $(BASE)
 	$(BIN)/minitorch-ut train $(ARGS)
@@ -40,6 +40,10 @@ kernels: $(VENV)/dev
 	PYTHONPATH=$(VENV)/cuda12 LD_LIBRARY_PATH=$(VENV)/cuda12/nvidia/cuda_nvrtc/lib $(BIN)/pytest -m nvrtc
 	$(INSTALL) --editable ".[inspect]"
 	$(BIN)/pytest -m inspect
+
+mpi: $(VENV)/dev
+	$(INSTALL) --editable ".[mpi]" mpich
+	$(BIN)/pytest -m mpi
 
 packaging: $(VENV)/dev
 	$(INSTALL) build "uv>=0.11"

@@ -5,6 +5,7 @@ import re
 import warnings
 
 from minitorch_ut.backends.composite import Backend
+from minitorch_ut.backends.cuda.loader import default_index
 from minitorch_ut.errors import DeviceError, NoSuchHardware
 
 # The order in which "auto" tries them.
@@ -18,7 +19,7 @@ def get_backend(device: str) -> Backend:
     if device == "cpu":
         return _cpu()
     if isinstance(device, str) and (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device)):
-        return _cuda(int(match[1] or 0))
+        return _cuda(default_index() if match[1] is None else int(match[1]))
     if device == "metal":
         return _metal()
     raise DeviceError(

@@ -30,6 +30,8 @@ Replay: TypeAlias = Callable[[list[Array], list[Array]], tuple[list[Array], list
 
 class Primitives(ABC):
     device: str
+    # Among the machine's devices of its kind.
+    index = 0
     # The module of NumPy-style functions that work on this back end's arrays.
     xp: Any
     # The precision that training uses unless told otherwise.

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 from minitorch_ut.backends.contract import Array, Primitives
 from minitorch_ut.backends.layout import Layout
 
+# The op that talks to other ranks.
+AVERAGE = "average"
+
 
 class Ref(NamedTuple):
     """The array in a numbered slot, or a view of it."""
@@ -74,6 +77,26 @@ def _resolve(args: Iterable[Any], backend: Primitives, arrays: dict[int, Array])
     return resolved
 
 
+def _with_early_averages(instructions: list[Instruction]) -> list[Instruction]:
+    """Moves each average up to the last instruction that uses its arrays, to overlap the rest.
+
+    Averages keep their own order: another rank may be running this step without a program.
+    """
+    ordered: list[Instruction] = []
+    for instruction in instructions:
+        place = len(ordered)
+        if instruction.op == AVERAGE:
+            own = instruction.slots()
+            while (
+                place
+                and ordered[place - 1].op != AVERAGE
+                and own.isdisjoint(ordered[place - 1].slots())
+            ):
+                place -= 1
+        ordered.insert(place, instruction)
+    return ordered
+
+
 class Program:
     """A function from argument and state slots to output slots and the new state."""
 
@@ -84,7 +107,7 @@ class Program:
         state: list[int],
         outputs: list[int],
     ) -> None:
-        self.instructions = instructions
+        self.instructions = instructions = _with_early_averages(instructions)
         self.arguments, self.state, self.outputs = arguments, state, outputs
         needed_later = {*arguments, *state, *outputs}
         for instruction in reversed(instructions):

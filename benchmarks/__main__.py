@@ -13,6 +13,7 @@ from minitorch_ut.backends import get_backend
 CONTESTANTS = {
     OURS: ("ours", "captured"),
     "uncaptured": ("ours", "uncaptured"),
+    "one-rank": ("ours", "one-rank"),
     "unfused": ("ours", "unfused"),
     "deterministic": ("ours", "deterministic"),
     "torch-eager": ("torch_peer", "eager"),

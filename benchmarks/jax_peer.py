@@ -15,6 +15,7 @@ from benchmarks.workloads import (
     LR,
     WEIGHT_DECAY,
     Classifier,
+    Field,
     Language,
     Runner,
     Workload,

@@ -6,6 +6,7 @@ import minitorch_ut as mt
 from benchmarks.workloads import CLIP_NORM, LR, WEIGHT_DECAY, Field, Language, Runner, Workload
 from minitorch_ut import layers
 from minitorch_ut.backends import get_backend
+from minitorch_ut.training import mpi, parallel
 
 
 def model_of(work: Workload, fuse: bool) -> mt.Layer:
@@ -26,6 +27,10 @@ def build(work: Workload, device: str, mode: str) -> Runner:
     mt.deterministic(mode == "deterministic")
     dtype = get_backend(device).training_dtype
     model = model_of(work, mode != "unfused").to(device, dtype)
+    if mode == "one-rank":
+        # What `mt.data_parallel` sets up under a launcher that starts several.
+        parallel._world = parallel.World(mpi.joined())
+        mt.data_parallel(model)
     optimizer = mt.AdamW(model.parameters(), LR, weight_decay=WEIGHT_DECAY, clip_norm=CLIP_NORM)
     inputs, targets = work.data()
     x = mt.tensor(inputs, dtype if inputs.dtype.kind == "f" else None, device)

@@ -13,6 +13,7 @@ from benchmarks.workloads import (
     LR,
     WEIGHT_DECAY,
     Classifier,
+    Field,
     Language,
     Runner,
     Workload,

@@ -51,6 +51,7 @@ def leading_chain(stages: Sequence[Stage], inputs: tuple[Any, ...]) -> LinearCha
         return None
     links: list[Link] = []
     linears: list[Any] = []
+    used: set[Tensor] = set()
     for stage in itertools.takewhile(lambda each: can_fuse(each.layer, Fusion.LINK), stages):
         linear: Any = stage.layer
         width, weight, bias = (
@@ -62,6 +63,10 @@ def leading_chain(stages: Sequence[Stage], inputs: tuple[Any, ...]) -> LinearCha
             break
         if bias is not None and (bias.shape, bias.dtype) != (weight.shape[1:], x.dtype):
             break
+        # Two Linears of one kernel cannot add to one gradient.
+        if not {weight, bias}.isdisjoint(used):
+            break
+        used.update(linear.parameters())
         activation = stage.activation or linear.activation
         links.append(Link(width, weight.shape[1], bias is not None, activation))
         linears.append(linear)

@@ -27,6 +27,7 @@ from minitorch_ut.training.losses import (
 )
 from minitorch_ut.training.muon import Muon
 from minitorch_ut.training.optimizers import SGD, Adam, AdamW
+from minitorch_ut.training.parallel import data_parallel
 from minitorch_ut.training.schedules import (
     warmup_constant,
     warmup_cosine,
@@ -54,6 +55,7 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "capture",
     "cross_entropy",
+    "data_parallel",
     "debug",
     "deterministic",
     "enable_grad",

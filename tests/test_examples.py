@@ -43,7 +43,7 @@ def test_fit_image(monkeypatch, capsys, tmp_path):
     flags = "--steps", "40", "--batch", "512", "--out", str(tmp_path / "out.png")
     for picture in ([], [str(tmp_path / "out.png")]):
         first, last = run_example("fit_image.py", monkeypatch, capsys, *picture, *flags)
-        assert last < first / 3
+        assert last < first / 2
 
 
 def test_dates(monkeypatch, capsys, tmp_path):

@@ -12,6 +12,7 @@ from minitorch_ut.backends.composite.normalization import NormalizationOps
 from minitorch_ut.backends.composite.optimizers import OptimizerOps
 from minitorch_ut.backends.composite.ordering import OrderingOps
 from minitorch_ut.backends.composite.positions import PositionOps
+from minitorch_ut.backends.composite.ranks import RankOps
 from minitorch_ut.backends.composite.windows import WindowOps
 
 __all__ = ["COARSE_OPS", "Arrays", "Backend", "Method"]
@@ -25,6 +26,7 @@ class Backend(
     OptimizerOps,
     OrderingOps,
     PositionOps,
+    RankOps,
     WindowOps,
 ):
     def fused_ops(self) -> dict[str, str]:

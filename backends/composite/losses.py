@@ -36,6 +36,11 @@ class LossOps(Copies):
         return self.cast(loss, self.dtype_of(wide)), self.cast(grad, self.dtype_of(logits))
 
     @coarse
+    def count_targets(self, targets: Array, ignore_index: int) -> Array:
+        """How many are not ignored, in float32."""
+        return self.cast((targets != ignore_index).sum(), FLOAT32)
+
+    @coarse
     def squared_error(self, x: Array, y: Array, denominator: Array | None) -> Arrays:
         """The mean, and its gradient for `x`."""
         wide = self.widen(x)

@@ -1,12 +1,14 @@
-"""A program as one CUDA graph."""
+"""A program as one CUDA graph; or as several, if ranks must talk through the host between them."""
 
 import functools
 import itertools
+from collections.abc import Callable
 
 import cupy
 
 from minitorch_ut.backends.contract import Array, Primitives
-from minitorch_ut.backends.program import Instruction, Program
+from minitorch_ut.backends.cuda.nccl import Nccl
+from minitorch_ut.backends.program import AVERAGE, Instruction, Program
 
 # These only add to a gradient buffer, which nothing reads until the optimizer runs. Small ones
 # leave most of the GPU idle, so they go on branches of the graph beside the rest of backward.
@@ -29,10 +31,18 @@ class Branches:
         self.held_bytes = 0
         self.written: dict[int, cupy.cuda.Stream] = {}
         self.targets: list[Array] = []
+        # NCCL has a branch to itself, which rejoins only when what it averages is needed.
+        self.network = cupy.cuda.Stream(non_blocking=True)
+        self.averaging: dict[int, Array] = {}
 
     def run(self, instruction: Instruction, arrays: dict[int, Array]) -> None:
         writes = set(instruction.slots_written())
         reads = set(instruction.slots_read()) - writes
+        if instruction.op == AVERAGE:
+            self.average(instruction, arrays)
+            return
+        if not (reads | writes).isdisjoint(self.averaging):
+            self.join_network()
         size = sum(arrays[slot].nbytes for slot in reads)
         branches = instruction.op in BRANCHING_OPS and size <= MAX_BYTES_READ_ON_A_BRANCH
         if (
@@ -53,6 +63,21 @@ class Branches:
         stream.wait_event(self.main.record())
         with stream:
             instruction.run(self.backend, arrays)
+
+    def average(self, instruction: Instruction, arrays: dict[int, Array]) -> None:
+        slots = instruction.slots()
+        if not slots.isdisjoint(self.held):
+            self.join()
+        for stream in (self.main, *(self.written[slot] for slot in slots & set(self.written))):
+            self.network.wait_event(stream.record())
+        self.averaging |= {slot: arrays[slot] for slot in slots}
+        with self.network:
+            instruction.run(self.backend, arrays)
+
+    def join_network(self) -> None:
+        if self.averaging:
+            self.main.wait_event(self.network.record())
+        self.averaging = {}
 
     def join(self) -> None:
         for stream in self.streams:
@@ -76,14 +101,22 @@ class Graph:
         arrays = program.bind(self.arguments, state)
         stream = cupy.cuda.Stream(non_blocking=True)
         branches = Branches(backend, stream)
-        with stream, cupy.cuda.using_allocator(pool.malloc):
-            stream.begin_capture()
-            try:
-                for instruction in program.instructions:
-                    branches.run(instruction, arrays)
-            finally:
-                branches.join()
-                self.graph = stream.end_capture()
+        self.parts: list[Callable[[], None]] = []
+        for on_host, run in itertools.groupby(program.instructions, _talks_through_the_host):
+            if on_host:
+                for instruction in run:
+                    used = {slot: arrays[slot] for slot in instruction.slots()}
+                    self.parts.append(functools.partial(instruction.compute, backend, used))
+                continue
+            with stream, cupy.cuda.using_allocator(pool.malloc):
+                stream.begin_capture()
+                try:
+                    for instruction in run:
+                        branches.run(instruction, arrays)
+                finally:
+                    branches.join()
+                    branches.join_network()
+                    self.parts.append(stream.end_capture().launch)
         self.outputs = [arrays[slot] for slot in program.outputs]
 
     @property
@@ -95,9 +128,14 @@ class Graph:
     ) -> tuple[list[Array], list[Array]]:
         for own, given in zip(self.arguments, arguments, strict=True):
             _copy(own, given)
-        self.graph.launch(cupy.cuda.get_current_stream())
+        for part in self.parts:
+            part()
         # The next launch overwrites the graph's own outputs.
         return [_copy(self.backend.empty(x.shape, x.dtype), x) for x in self.outputs], state
+
+
+def _talks_through_the_host(instruction: Instruction) -> bool:
+    return instruction.op == AVERAGE and not isinstance(instruction.args[1], Nccl)
 
 
 def _allocate_and_keep(blocks: list[cupy.cuda.Memory], size: int) -> cupy.cuda.MemoryPointer:

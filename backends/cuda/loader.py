@@ -1,23 +1,45 @@
 """Opens a GPU, or says why it cannot and what to install."""
 
+import contextlib
 import ctypes
+import functools
 import importlib.util
 import sys
 
+from minitorch_ut.backends import launcher
 from minitorch_ut.backends.composite import Backend
 from minitorch_ut.errors import DeviceError, NoSuchHardware
 
 MODULES = {"cupy": "CuPy", "nvmath": "nvmath-python", "cudnn": "nvidia-cudnn-frontend"}
 
 
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+@functools.cache
+def default_index() -> int:
+    """The GPU that "cuda" stands for: the first, or under a launcher, the local rank's."""
+    count = ctypes.c_int(0)
+    if launcher.local_rank():
+        with contextlib.suppress(OSError):
+            _driver().cuInit(0)
+            _driver().cuDeviceGetCount(ctypes.byref(count))
+    return launcher.local_rank() % max(count.value, 1)
+
+
+def name_of(index: int) -> str:
+    return "cuda" if index == default_index() else f"cuda:{index}"
+
+
 def open_device(index: int) -> Backend:
-    device = f"cuda:{index}" if index else "cuda"
+    device = name_of(index)
 
     def unavailable(reason: str, kind: type[DeviceError] = DeviceError) -> DeviceError:
         return kind(f"device {device!r} is not available: {reason}")
 
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver = _driver()
     except OSError:
         raise unavailable(
             "no NVIDIA driver was found; with an NVIDIA GPU, install its driver and "

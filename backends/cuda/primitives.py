@@ -17,6 +17,7 @@ from minitorch_ut.backends.cuda.cublas import Cublas
 from minitorch_ut.backends.cuda.elementwise import launch_elementwise
 from minitorch_ut.backends.cuda.graphs import Graph
 from minitorch_ut.backends.cuda.launch import Launcher, blocks_for, pack_size
+from minitorch_ut.backends.cuda.loader import name_of
 from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, DType, arithmetic_dtype
 from minitorch_ut.backends.layout import Layout, Shape
 from minitorch_ut.backends.program import Program
@@ -44,7 +45,7 @@ class CupyBackend(StridedBackend):
 
     def __init__(self, index: int) -> None:
         self.index = index
-        self.device = f"cuda:{index}" if index else "cuda"
+        self.device = name_of(index)
         self.activate()
         self.properties = cupy.cuda.runtime.getDeviceProperties(index)
         self.capability: int = 10 * self.properties["major"] + self.properties["minor"]

@@ -1,14 +1,16 @@
 """A program as one `mx.compile`d function, from all that it reads to all that it changes."""
 
 import collections
+import dataclasses
 import io
+import itertools
 import re
 from typing import TYPE_CHECKING
 
 import mlx.core as mx
 
 from minitorch_ut.backends.contract import Array
-from minitorch_ut.backends.program import Program
+from minitorch_ut.backends.program import AVERAGE, Instruction, Program
 from minitorch_ut.errors import DeviceError
 
 if TYPE_CHECKING:
@@ -51,6 +53,40 @@ class Graph:
         new = dict(zip(self.program.state, state, strict=True))
         new.update(zip(self.written, results[count:], strict=True))
         return results[:count], list(new.values())
+
+
+class Segments:
+    """A program that talks to other ranks: compiled graphs, with those averages between them."""
+
+    def __init__(self, backend: "MlxBackend", program: Program) -> None:
+        self.backend, self.program = backend, program
+        self.parts: list[Instruction | Graph] = []
+        known = {*program.arguments, *program.state}
+        for on_host, run in itertools.groupby(program.instructions, lambda x: x.op == AVERAGE):
+            instructions = list(run)
+            if on_host:
+                self.parts += instructions
+                continue
+            used = {slot for each in instructions for slot in each.slots()}
+            released = {slot for each in instructions for slot in each.releases}
+            own = [dataclasses.replace(each) for each in instructions]
+            part = Program(own, [], sorted(used & known), sorted(used - known - released))
+            self.parts.append(Graph(backend, part))
+            known |= used
+
+    def __call__(
+        self, arguments: list[Array], state: list[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        arrays = self.program.bind(arguments, state)
+        for part in self.parts:
+            if isinstance(part, Instruction):
+                part.run(self.backend, arrays)
+                continue
+            outputs, changed = part([], [arrays[slot] for slot in part.program.state])
+            arrays.update(
+                zip(part.program.outputs + part.program.state, outputs + changed, strict=True)
+            )
+        return [arrays[x] for x in self.program.outputs], [arrays[x] for x in self.program.state]
 
 
 def fused_buffer_counts(outputs: list[Array]) -> list[int]:

@@ -27,8 +27,8 @@ from minitorch_ut.backends.dtypes import (
 )
 from minitorch_ut.backends.layout import Layout, Shape, packed
 from minitorch_ut.backends.metal import views
-from minitorch_ut.backends.metal.graphs import Graph
-from minitorch_ut.backends.program import Program
+from minitorch_ut.backends.metal.graphs import Graph, Segments
+from minitorch_ut.backends.program import AVERAGE, Program
 from minitorch_ut.backends.settings import settings
 from minitorch_ut.errors import DTypeError, ShapeError, out_of_range
 
@@ -143,7 +143,8 @@ class MlxBackend(Backend):
         return int(mx.get_active_memory() + mx.get_cache_memory())
 
     def compile(self, program: Program, arguments: list[Array], state: list[Array]) -> Replay:
-        return Graph(self, program)
+        talks = any(each.op == AVERAGE for each in program.instructions)
+        return (Segments if talks else Graph)(self, program)
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         self._check_size(shape, dtype.itemsize)

@@ -18,7 +18,7 @@ from minitorch_ut.layers import Recompute
 from minitorch_ut.models import pretrained, tokenizers
 from minitorch_ut.models.hub.configs import Config
 from minitorch_ut.models.tokenizers import ByteTokenizer, Tokenizer
-from minitorch_ut.training import corpus, text
+from minitorch_ut.training import corpus, parallel, text
 from minitorch_ut.training.loop import Recipe, Trainer
 
 
@@ -73,7 +73,13 @@ def _assemble(
 ) -> Job:
     backend, dtype = placement(settings)
     _check_fits(settings, config, backend, dtype)
+    # Rank 0 goes first, so that the others find the tokens in its cache.
+    world = parallel.current()
+    if world.rank:
+        world.sum(0)
     tokens = _read_corpus(settings, tokenizer)
+    if world.rank == 0:
+        world.sum(0)
     tokens.check_length(settings.context)
 
     seed(settings.seed)
@@ -105,7 +111,7 @@ def _check_fits(
     """Refuse at once what cannot fit. This counts too little, so it refuses nothing that would."""
     weights = config.width * (config.vocab_size + 4 * config.layers * config.width)
     kept = 16 + (config.layers - 1) * (1 if settings.recompute else 8)
-    tokens = settings.batch // settings.accumulate * settings.context
+    tokens = settings.batch // (settings.accumulate * parallel.current().size) * settings.context
     needed = 16 * weights + tokens * (kept * config.width + config.vocab_size) * dtype.itemsize
     if needed > backend.memory_bytes:
         raise OutOfMemoryError(

@@ -4,16 +4,20 @@ import argparse
 import io
 import os
 import sys
+import time
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
 from minitorch_ut import __version__
+from minitorch_ut.backends import launcher
 from minitorch_ut.cli import doctor, export, generate, inspect, train
 from minitorch_ut.cli.terminal import printable
 from minitorch_ut.errors import Error
+from minitorch_ut.training import parallel
 
 PROGRAM = "minitorch-ut"
+SECONDS_FOR_RANK_0 = 2
 COMMANDS = {
     "train": train,
     "generate": generate,
@@ -53,13 +57,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Python would complain again as it flushed at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (Error, OSError) as error:
-        _say(f"error: {error}")
+        return _fail(f"error: {error}", 1)
     except MemoryError as error:
-        _say(f"error: out of memory on the host. {error}")
+        return _fail(f"error: out of memory on the host. {error}", 1)
     except KeyboardInterrupt:
-        _say("interrupted")
-        return 130
+        return _fail("interrupted", 130)
     return 1
+
+
+def _fail(message: str, status: int) -> int:
+    """Under a launcher, this ends every rank."""
+    if rank := launcher.rank():
+        # Most faults are every rank's, and then rank 0's word is enough.
+        time.sleep(SECONDS_FOR_RANK_0)
+    _say(f"rank {rank}: {message}" if rank else message)
+    parallel.current()._abort(status)
+    return status
 
 
 def _say(message: str) -> None:

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,8 @@ from minitorch_ut.core.checkpoint import LATEST
 from minitorch_ut.errors import ArgumentError, FileError
 from minitorch_ut.models import generate
 from minitorch_ut.testing.debug import debug
-from minitorch_ut.training import curve, runs
-from minitorch_ut.training.loop import Stopped, Trainer
+from minitorch_ut.training import curve, parallel, runs
+from minitorch_ut.training.loop import Metrics, Stopped, Trainer
 
 SAMPLE_TEMPERATURE = 0.8
 
@@ -44,6 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    if parallel.join().rank:
+        return _assist(options)
     with ExitStack() as stack:
         if options.resume is None:
             folder = options.out or runs.new_folder()
@@ -69,9 +71,26 @@ def run(options: argparse.Namespace) -> int:
                 f"stopped and saved at step {job.trainer.step}; to continue, run: "
                 f"minitorch-ut train --resume {printable(shlex.quote(str(folder)))}"
             )
-            return 128 + signals[0]
+            return 128 + next(iter(signals), signal.SIGTERM)
     _show_sample(job)
     return 0
+
+
+def _assist(options: argparse.Namespace) -> int:
+    """The part of a rank other than 0, which prints and writes nothing."""
+    if options.resume is None:
+        job = jobs.start(given_in(options))
+    else:
+        job = jobs.resume(given_in(options), _resumed_folder(options) / LATEST)
+    with _stopping_on_signals(job.trainer), suppress(Stopped):
+        for _ in _evaluations(job):
+            pass
+    return 0
+
+
+def _evaluations(job: Job) -> Iterator[Metrics]:
+    with debug() if job.settings.debug else ExitStack():
+        yield from job.trainer.run(evaluates_first=job.settings.init_from is not None)
 
 
 def _check_unused(folder: Path, overwrite: bool) -> None:
@@ -118,6 +137,9 @@ def _introduce(job: Job, folder: Path, is_resumed: bool) -> None:
     backend = parameters[0]._backend
     source = ", ".join(map(str, job.settings.data or ["the Python language reference"]))
     print(f"device: {backend.device} ({backend.hardware()}), precision: {parameters[0].dtype}")
+    if (world := job.trainer.world).size > 1:
+        way = type(world._channel(backend)).__name__.upper()
+        print(f"ranks: {world.size}, averaging through {way}; --batch is shared among them")
     sizes = f"{len(corpus.train):,} tokens, {len(corpus.held_out):,} held out"
     print(f"data: {printable(source)}: {sizes}")
     print(f"model: {job.settings.arch}, {sum(x.size for x in parameters):,} parameters")
@@ -136,10 +158,9 @@ def _train(job: Job, results: runs.Run) -> bool:
     """Whether it ran to the end."""
     trainer, started = job.trainer, time.perf_counter()
     try:
-        with debug() if job.settings.debug else ExitStack():
-            for metrics in trainer.run(evaluates_first=job.settings.init_from is not None):
-                results.record(metrics)
-                tqdm.write("step {}: train loss {:.4f}, held-out loss {:.4f}".format(*metrics))
+        for metrics in _evaluations(job):
+            results.record(metrics)
+            tqdm.write("step {}: train loss {:.4f}, held-out loss {:.4f}".format(*metrics))
     except Stopped:
         results.save()
         results.draw()

@@ -135,7 +135,7 @@ class GraphCache:
         live: list[Tensor | NDArray[Any]] = []
         described = self._describe((args, kwargs), live)
         backend = self._backend(live)
-        key = (described, backend, modes.forced_saving(), *vars(settings).values())
+        key = (described, backend, modes.forced_saving(), Structure.era, *vars(settings).values())
         with dispatch.running_on(backend):
             arrays = [
                 backend.cast(dispatch.native(x), x.dtype)

@@ -16,10 +16,16 @@ class Structure:
     """When any module's members, modes or devices last changed, so that capture can look again."""
 
     changed_at = 0
+    # Graphs of an earlier era are out of date, whatever their modules are.
+    era = 0
 
     @staticmethod
     def touch() -> None:
         Structure.changed_at = tick()
+
+    @staticmethod
+    def new_era() -> None:
+        Structure.era += 1
 
 
 class Owned(Tensor):

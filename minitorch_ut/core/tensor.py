@@ -138,8 +138,7 @@ class Tensor:
             return self._backend.to_dlpack(dispatch.native(self), options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        kind, _, index = self.device.partition(":")
-        return DLPACK_DEVICE_TYPES[kind], int(index or 0)
+        return DLPACK_DEVICE_TYPES[self.device.partition(":")[0]], self._backend.index
 
     # Copies and writes
 

@@ -11,13 +11,14 @@ from minitorch_ut import ops
 from minitorch_ut.core.capture import capture
 from minitorch_ut.core.checkpoint import TRAINING, Checkpoint, is_of_model
 from minitorch_ut.core.layer import Layer
-from minitorch_ut.core.ops.random import random_state
+from minitorch_ut.core.ops.random import for_this_rank, random_state
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import NotFiniteError
 from minitorch_ut.training import windows
 from minitorch_ut.training.corpus import Corpus, Tokens
 from minitorch_ut.training.losses import cross_entropy
 from minitorch_ut.training.optimizers import AdamW
+from minitorch_ut.training.parallel import data_parallel
 from minitorch_ut.training.progress import Progress
 from minitorch_ut.training.schedules import warmup_cosine
 from minitorch_ut.training.windows import IGNORED
@@ -59,6 +60,7 @@ class Stopped(Exception):  # noqa: N818
 class Trainer:
     def __init__(self, model: Layer, corpus: Corpus, recipe: Recipe) -> None:
         self.model, self.corpus, self.recipe = model.train(), corpus, recipe
+        self.world = world = data_parallel(model)
         parameters = model.parameters()
         self.optimizer = AdamW(
             [
@@ -73,25 +75,31 @@ class Trainer:
         self.step, self.stop_requested = 0, False
         self.history: list[Metrics] = []
         self._generator = np.random.default_rng(recipe.seed)
-        self._rows = -(-recipe.batch // recipe.accumulate)
+        self._rows = -(-recipe.batch // (recipe.accumulate * world.size))
         self._loss_sum = ops.zeros((), device=parameters[0].device)
-        self._targets = ops.full_like(self._loss_sum, recipe.batch * recipe.context)
+        self._targets = ops.full_like(self._loss_sum, recipe.batch * recipe.context / world.size)
         self._random_state = random_state(parameters[0]._backend)
 
-        captured = capture(model, self.optimizer, self._loss_sum)
-        self._learn: Callable[..., Tensor] = captured(self._backpropagate)
-        self._update = captured(self.optimizer.step)
+        self._learn: Callable[..., Tensor] = capture(model, self.optimizer, self._loss_sum)(
+            self._update
+        )
         self._summed_loss: Callable[..., Tensor] = capture(model)(self._loss)
+
+    def _update(self, parts: list[tuple[Tensor, Tensor]]) -> Tensor:
+        first, *others = [self._backpropagate(*part) for part in parts]
+        self.optimizer.step()
+        self._loss_sum += (loss := sum(others, first))
+        return loss
 
     def _backpropagate(self, inputs: Tensor, targets: Tensor) -> Tensor:
         logits = self.model(inputs)
         loss, grad = cross_entropy(logits, targets, overwrite=True, denominator=self._targets)
         self.model.backpropagate(grad)
-        self._loss_sum += loss
-        # With several parts, a second graph that ended in the update would double the memory.
-        if self.recipe.accumulate == 1:
-            self.optimizer.step()
         return loss
+
+    def _batches(self, part: Tokens, starts: Any) -> Iterator[windows.Batch]:
+        sizes = self._rows, self.recipe.context, self.world.rank, self.world.size
+        return windows.batches(self.corpus, part, starts, *sizes)
 
     def _loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
         return cross_entropy(self.model(inputs), targets, IGNORED, True, denominator=1)[0]
@@ -99,12 +107,9 @@ class Trainer:
     def _take_step(self) -> Tensor:
         recipe, tokens = self.recipe, self.corpus.train
         starts = windows.random_starts(tokens, recipe.batch, recipe.context, self._generator)
-        parts = windows.batches(self.corpus, tokens, starts, self._rows, recipe.context)
-        first, *others = [self._learn(*part) for part in parts]
-        if recipe.accumulate > 1:
-            self._update()
+        loss = self._learn(list(self._batches(tokens, starts)))
         self.step += 1
-        return sum(others, first)
+        return loss
 
     def evaluate(self, part: Tokens, limit: int | None) -> float:
         """The mean loss over `part`, or over `limit` windows of it."""
@@ -112,19 +117,21 @@ class Trainer:
         starts = windows.even_starts(part, context, limit)
         self.model.eval()
         try:
-            for batch in windows.batches(self.corpus, part, starts, self._rows, context):
+            for batch in self._batches(part, starts):
                 self._stop_if_requested()
                 losses.append(self._summed_loss(*batch))
                 count += int((batch[1] != IGNORED).sum())
         finally:
             self.model.train()
-        return math.fsum(map(float, losses)) / count
+        return self.world.sum(math.fsum(map(float, losses))) / self.world.sum(count)
 
     def run(self, evaluates_first: bool = False) -> Iterator[Metrics]:
         """Train, giving the metrics at each evaluation."""
         recipe = self.recipe
         schedule = warmup_cosine(recipe.lr, recipe.steps, recipe.warmup, recipe.min_lr)
-        with Progress(self.step, recipe.steps, recipe.batch * recipe.context) as progress:
+        with Progress(
+            self.step, recipe.steps, recipe.batch * recipe.context, self.world.rank == 0
+        ) as progress:
             while not self.is_finished:
                 if self._evaluation_is_due() and (self.step or evaluates_first):
                     yield self._measure()
@@ -144,7 +151,8 @@ class Trainer:
         return not is_done and (is_last or self.step % self.recipe.eval_every == 0)
 
     def _stop_if_requested(self) -> None:
-        if self.stop_requested:
+        # A signal reaches each rank at another moment, and they must stop at one step.
+        if self.world.sum(self.stop_requested):
             raise Stopped
 
     def _measure(self) -> Metrics:
@@ -185,6 +193,7 @@ class Trainer:
         self.optimizer.load_state_dict({x.removeprefix(OPTIMIZER): tensors[x] for x in names})
         for name, own in self._own_tensors().items():
             own.assign(tensors[name])
+        self._random_state[0] = for_this_rank(int(self._random_state[0]))
         self.step, self.history = progress["step"], [Metrics(*x) for x in progress["history"]]
         self._generator.bit_generator.state = progress["data_generator"]
 

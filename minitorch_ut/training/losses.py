@@ -1,6 +1,12 @@
-"""Losses. Each returns `(loss, grad)`: the mean, left on the device, and its gradient."""
+"""Losses. Each returns `(loss, grad)`: the mean, left on the device, and its gradient.
 
-from typing import Any
+In a data-parallel job, a loss that awaits backward is over all the ranks' targets. Each rank
+divides by the ranks' mean count, so that the mean of their gradients is that of the whole batch.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
 from minitorch_ut import ops
 from minitorch_ut.backends.dtypes import arithmetic_dtype
@@ -11,8 +17,25 @@ from minitorch_ut.core.ops.linalg import as_matrix
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.core.views import as_ints
 from minitorch_ut.errors import ArgumentError, ShapeError
+from minitorch_ut.training import parallel
+
+Arguments = ParamSpec("Arguments")
 
 
+def _over_ranks(
+    loss_of: Callable[Arguments, tuple[Tensor, Tensor]],
+) -> Callable[Arguments, tuple[Tensor, Tensor]]:
+    @functools.wraps(loss_of)
+    def averaged(*args: Arguments.args, **options: Arguments.kwargs) -> tuple[Tensor, Tensor]:
+        loss, grad = loss_of(*args, **options)
+        if (world := parallel.current())._awaits_backward():
+            world._average([loss])
+        return loss, grad
+
+    return averaged
+
+
+@_over_ranks
 def cross_entropy(
     logits: Any,
     targets: Any,
@@ -36,14 +59,17 @@ def cross_entropy(
             f"got {logits.shape} and {targets.shape}"
         )
     rows = as_matrix(logits)
-    arguments = (
-        rows,
-        targets.reshape(targets.size).astype(
-            "int32" if targets.dtype == "uint8" else targets.dtype
-        ),
-        *as_ints((ignore_index,), "cross_entropy: ignore_index"),
-        None if denominator is None else _as_denominator("cross_entropy", denominator, logits),
+    targets = targets.reshape(targets.size).astype(
+        "int32" if targets.dtype == "uint8" else targets.dtype
     )
+    (ignored,) = as_ints((ignore_index,), "cross_entropy: ignore_index")
+    count = _denominator(
+        "cross_entropy",
+        denominator,
+        logits,
+        lambda: dispatch.run("count_targets", targets, ignored),
+    )
+    arguments = rows, targets, ignored, count
     smoothing = as_number("cross_entropy", "label_smoothing", label_smoothing, high=1)
     if overwrite and rows._storage.master is None:
         loss, grad = (
@@ -55,6 +81,7 @@ def cross_entropy(
     return loss, grad.reshape(logits.shape)
 
 
+@_over_ranks
 def mse(x: Any, y: Any, *, denominator: Any = None) -> tuple[Tensor, Tensor]:
     """The mean of `(x - y) ** 2` over equal shapes, and its gradient for `x`."""
     x, y, count = _pair("mse", x, y, denominator)
@@ -62,6 +89,7 @@ def mse(x: Any, y: Any, *, denominator: Any = None) -> tuple[Tensor, Tensor]:
     return loss, grad
 
 
+@_over_ranks
 def l1(x: Any, y: Any, *, denominator: Any = None) -> tuple[Tensor, Tensor]:
     """The mean of `abs(x - y)`."""
     x, y, count = _pair("l1", x, y, denominator)
@@ -69,6 +97,7 @@ def l1(x: Any, y: Any, *, denominator: Any = None) -> tuple[Tensor, Tensor]:
     return abs(error).sum() / count, (ops.sign(error) / count).astype(x.dtype)
 
 
+@_over_ranks
 def huber(x: Any, y: Any, delta: float = 1.0, *, denominator: Any = None) -> tuple[Tensor, Tensor]:
     """The mean of `(x - y) ** 2 / 2`, which goes on as a straight line past `delta`."""
     x, y, count = _pair("huber", x, y, denominator)
@@ -79,6 +108,7 @@ def huber(x: Any, y: Any, delta: float = 1.0, *, denominator: Any = None) -> tup
     return (slope * (error - slope / 2)).sum() / count, (slope / count).astype(x.dtype)
 
 
+@_over_ranks
 def binary_cross_entropy_with_logits(
     logits: Any, targets: Any, *, pos_weight: Any = None, denominator: Any = None
 ) -> tuple[Tensor, Tensor]:
@@ -107,12 +137,25 @@ def _pair(op: str, x: Any, y: Any, denominator: Any) -> tuple[Tensor, Tensor, An
     x, y = as_tensors(op, x, y)
     (x,) = as_floats(op, x)
     check_shape(op, "the target", y, x.shape)
-    return x, y, max(x.size, 1) if denominator is None else _as_denominator(op, denominator, x)
+    count = _denominator(op, denominator, x, lambda: ops.full((), x.size, "float32", x.device))
+    return x, y, max(x.size, 1) if count is None else count
 
 
-def _as_denominator(op: str, denominator: Any, like: Tensor) -> Tensor:
-    if not isinstance(denominator, Tensor) and as_number(op, "denominator", denominator) == 0:
-        raise ArgumentError(f"{op}: denominator must be more than 0")
-    _, number = as_tensors(op, like, denominator)
-    check_shape(op, "denominator", number, ())
-    return number.astype(arithmetic_dtype(like.dtype))
+def _denominator(op: str, given: Any, like: Tensor, count: Callable[[], Tensor]) -> Tensor | None:
+    """`None` stands for the plain count."""
+    dtype, world = arithmetic_dtype(like.dtype), parallel.current()
+    number: Tensor | None = None
+    if given is not None:
+        if (
+            not isinstance(given, Tensor)
+            and as_number(op, "denominator", given) == 0
+            and world.size == 1
+        ):
+            raise ArgumentError(f"{op}: denominator must be more than 0")
+        number = as_tensors(op, like, given)[1].astype(dtype)
+        check_shape(op, "denominator", number, ())
+    if not world._awaits_backward():
+        return number
+    shared = count().astype(dtype) if number is None else number.copy()
+    world._average([shared])
+    return ops.maximum(shared, 1 / world.size) if number is None else shared

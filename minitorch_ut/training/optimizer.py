@@ -17,6 +17,7 @@ from minitorch_ut.core.ops.checks import as_number
 from minitorch_ut.core.parameter import Parameter
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, DeviceError, DTypeError, OrderError
+from minitorch_ut.training import parallel
 
 # A group's share of the learning rate, and the limits of the gradients' norm and of each element.
 Common = tuple[float, float, float]
@@ -88,7 +89,9 @@ class Optimizer(ABC):
         trained = [not parameter.frozen for parameter in self._parameters]
         if not any(trained):
             return
-        grads = [parameter.grad for parameter in self._parameters if not parameter.frozen]
+        active = [parameter for parameter in self._parameters if not parameter.frozen]
+        parallel.current()._average_gradients(active)
+        grads = [parameter.grad for parameter in active]
         mask = self._trained_mask(trained)
         norm = dispatch.run("begin_step", grads, self._counts, mask, updates=[self._counts])
         for group in self._groups:

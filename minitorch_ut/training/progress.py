@@ -13,8 +13,10 @@ SECONDS_BETWEEN_READS = 0.25
 class Progress:
     """The bar. Its tokens/s leaves out the evaluations."""
 
-    def __init__(self, done: int, steps: int, tokens_per_step: int) -> None:
-        self.bar = tqdm(initial=done, total=steps, unit="step", dynamic_ncols=True)
+    def __init__(self, done: int, steps: int, tokens_per_step: int, is_shown: bool) -> None:
+        self.bar = tqdm(
+            initial=done, total=steps, unit="step", dynamic_ncols=True, disable=not is_shown
+        )
         self.tokens_per_step = tokens_per_step
         self.restart_clock()
 

@@ -28,10 +28,16 @@ def even_starts(tokens: Tokens, context: int, limit: int | None) -> NDArray[Any]
 
 
 def batches(
-    corpus: Corpus, part: Tokens, starts: NDArray[Any], rows: int, context: int
+    corpus: Corpus,
+    part: Tokens,
+    starts: NDArray[Any],
+    rows: int,
+    context: int,
+    rank: int = 0,
+    ranks: int = 1,
 ) -> Iterator[Batch]:
-    """All have one shape: what lies past the end has the target `IGNORED`."""
-    for first in range(0, len(starts), rows):
+    """This rank's. All ranks get as many, of one shape: what lies past the end is `IGNORED`."""
+    for first in range(rank * rows, len(starts) + rank * rows, ranks * rows):
         inputs = np.zeros((rows, context), np.int32)
         targets = np.full((rows, context), IGNORED, np.int32)
         for row, start in enumerate(starts[first : first + rows].tolist()):

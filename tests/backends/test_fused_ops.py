@@ -217,6 +217,10 @@ def linear_chain_backward(make, rows, sizes, kind):
     return (*operands, *totals, rows % 2 == 0), [*totals[0], *totals[1]]
 
 
+def count_targets(make, count):
+    return (make.exact(make.rng.integers(3, size=count)), 1), []
+
+
 def squared_error(make, shape, extras):
     target = make.buffer(*shape) if extras else make.values(*shape)
     return (make.values(*shape), target, make.exact(7.0, make.wide) if extras else None), []
@@ -323,6 +327,7 @@ CASES = [
         for rest in ((5, 0.5, False), (70, 4.0, False), (5, math.nan, False), (5, 2.0, True))
     ],
     *[(op, *chain) for op in (linear_chain, linear_chain_backward) for chain in CHAINS],
+    *[(count_targets, count) for count in (0, 5, 3000)],
     *[(squared_error, shape, flag) for shape in MATRICES for flag in (False, True)],
     *[(cross_entropy, shape, True, 0.2) for shape in MATRICES],
     *[(conv, slide, *rest) for slide in range(len(SLIDES)) for rest in ((None, 0), ("relu", 1))],

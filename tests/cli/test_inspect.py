@@ -47,7 +47,7 @@ def test_a_fused_chain_stores_no_hidden_value(inspect):
 
 def test_what_each_switch_shows(inspect):
     listed = inspect("linear 4 2 --relu --fast-math --sass --ptx")
-    assert listed["ftz"] == listed["sass_text"].count(".FTZ") == 10
+    assert listed["ftz"] == listed["sass_text"].count(".FTZ") == 8
     assert "max.NaN" in listed["ptx_text"]
     loops = [
         inspect(f"linear 4 2 --unroll {x}")["loop_branches"] for x in ("auto", "none", "runtime")

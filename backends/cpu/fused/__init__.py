@@ -11,6 +11,7 @@ from minitorch_ut.backends.cpu.fused.normalization import NormalizationOps
 from minitorch_ut.backends.cpu.fused.optimizers import OptimizerOps
 from minitorch_ut.backends.cpu.fused.positions import PositionOps
 from minitorch_ut.backends.cpu.fused.random import RandomOps
+from minitorch_ut.backends.cpu.fused.ranks import RankOps
 from minitorch_ut.backends.cpu.fused.windows import WindowOps
 
 
@@ -23,6 +24,7 @@ class CpuBackend(
     OptimizerOps,
     PositionOps,
     RandomOps,
+    RankOps,
     WindowOps,
 ):
     pass

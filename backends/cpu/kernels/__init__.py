@@ -25,7 +25,7 @@ from minitorch_ut.backends.cpu.kernels import (
     sums,
 )
 from minitorch_ut.backends.cpu.kernels.blas import single_threaded
-from minitorch_ut.backends.cpu.kernels.jit import workers_for
+from minitorch_ut.backends.cpu.kernels.jit import limit_threads, workers_for
 
 __all__ = [
     "activations",
@@ -33,6 +33,7 @@ __all__ = [
     "batch_norm",
     "convolution",
     "dropout",
+    "limit_threads",
     "losses",
     "matmul",
     "normalization",

@@ -17,6 +17,8 @@ FAST_MATH = {"reassoc", "contract", "nsz"}
 # Waking another thread costs about as much as a pass over this many elements.
 ELEMENTS_PER_WORKER = 8192
 
+_threads: int = numba.config.NUMBA_NUM_THREADS
+
 
 class SelfContained(Compiler):  # type: ignore[misc]
     """Makes each kernel call its own copies of its helpers, as it does when loaded from the cache.
@@ -62,9 +64,14 @@ def strided(signature: str, parallel: bool = False) -> Callable[[Kernel], Kernel
     return _jit(signature, fastmath=FAST_MATH, parallel=parallel)
 
 
+def limit_threads(count: int) -> None:
+    global _threads
+    _threads = min(count, numba.config.NUMBA_NUM_THREADS)
+    numba.set_num_threads(_threads)
+
+
 def workers_for(elements: int) -> int:
-    threads: int = numba.config.NUMBA_NUM_THREADS
-    return max(1, min(threads, elements // ELEMENTS_PER_WORKER))
+    return max(1, min(_threads, elements // ELEMENTS_PER_WORKER))
 
 
 @inline

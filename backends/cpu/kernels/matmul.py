@@ -11,10 +11,13 @@ from minitorch_ut.backends.cpu.kernels.jit import Floats, share, strided, worker
 PRODUCTS_PER_ELEMENT = 32
 
 
-@functools.lru_cache(maxsize=1024)
 def piece_grid(rows: int, columns: int, depth: int) -> tuple[int, int]:
+    return _best_grid(rows, columns, workers_for(rows * columns * depth // PRODUCTS_PER_ELEMENT))
+
+
+@functools.lru_cache(maxsize=1024)
+def _best_grid(rows: int, columns: int, workers: int) -> tuple[int, int]:
     """How to cut the result so that threads read the least, preferring whole rows."""
-    workers = workers_for(rows * columns * depth // PRODUCTS_PER_ELEMENT)
     grids = [(down, workers // down) for down in range(workers, 0, -1) if workers % down == 0]
     return min(grids, key=lambda grid: rows / grid[0] + columns / grid[1])
 

@@ -12,6 +12,7 @@ from minitorch_ut.backends.cuda.fused.normalization import NormalizationOps
 from minitorch_ut.backends.cuda.fused.optimizers import OptimizerOps
 from minitorch_ut.backends.cuda.fused.positions import PositionOps
 from minitorch_ut.backends.cuda.fused.random import RandomOps
+from minitorch_ut.backends.cuda.fused.ranks import RankOps
 from minitorch_ut.backends.cuda.fused.sorting import SortingOps
 from minitorch_ut.backends.cuda.fused.windows import WindowOps
 
@@ -26,6 +27,7 @@ class CudaBackend(
     OptimizerOps,
     PositionOps,
     RandomOps,
+    RankOps,
     SortingOps,
     WindowOps,
 ):

@@ -77,10 +77,7 @@ class ChainOps(FusedOps):
     ) -> Arrays:
         """float32 to 16 wide, bfloat16 to 128"""
         totals = weight_grads + bias_grads
-        # A Linear that is in the chain twice would have two blocks add to one gradient.
-        places = [address(total) for total in totals if total is not None]
-        suits = can_add_into(*totals) and len(set(places)) == len(places)
-        if not suits or self._longest_chain(links, x.dtype, len(x)) < len(links):
+        if not can_add_into(*totals) or self._longest_chain(links, x.dtype, len(x)) < len(links):
             return super().linear_chain_backward(
                 grad, x, weights, biases, links, weight_grads, bias_grads, input_grad
             )

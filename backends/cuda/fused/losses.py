@@ -27,9 +27,7 @@ class LossOps(FusedOps):
         in_place = overwrite and source is logits
         grad = logits if in_place else self.empty_rows(rows, classes, logits.dtype)
         if denominator is None:
-            denominator = self.empty((), FLOAT32)
-            args = denominator, targets, rows, ignore_index
-            self.launch("losses.count_targets", (targets.dtype,), 1, args, WIDE_BLOCK)
+            denominator = self._count(targets, ignore_index, 1.0)
 
         losses, loss = self.empty((rows,), FLOAT32), self.empty((), FLOAT32)
         grad_pitch, pitch = self.row_pitch(grad) or classes, self.row_pitch(source) or classes
@@ -45,6 +43,16 @@ class LossOps(FusedOps):
         )
         self.launch("losses.mean_loss", (), 1, (loss, losses, denominator, rows, 0), WIDE_BLOCK)
         return loss, None if in_place else grad
+
+    def count_targets(self, targets: Array, ignore_index: int) -> Array:
+        """always"""
+        return self._count(self.pack(targets), ignore_index, 0.0)
+
+    def _count(self, targets: Array, ignore_index: int, least: float) -> Array:
+        count = self.empty((), FLOAT32)
+        args = count, targets, len(targets), ignore_index, least
+        self.launch("losses.count_targets", (targets.dtype,), 1, args, WIDE_BLOCK)
+        return count
 
     def squared_error(self, x: Array, y: Array, denominator: Array | None) -> Arrays:
         """float32, bfloat16"""

@@ -178,7 +178,8 @@ __device__ inline Rows<L::IN> backward_from(const Rows<L::IN>& x, const void* me
 #pragma unroll
   for (int j = 0; j < Rows<L::OUT>::TILES; ++j) {
     // ReLU's output serves as well as its input, and is in registers anyway.
-    const Tile kept = is_relu<Activation> ? y.tiles[j] : z.tiles[j], given = grad.tiles[j];
+    const Tile kept = is_relu<Activation> ? y.tiles[j] : z.tiles[j].forgotten();
+    const Tile given = grad.tiles[j];
     grad.tiles[j] =
         Tile::of([&](int i) { return Activation::template backward<bf16>(given[i], kept[i]); });
   }

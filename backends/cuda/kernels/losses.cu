@@ -3,14 +3,14 @@
 
 constexpr int WIDE_BLOCK = 1024;
 
-// One block. The number of targets that are not ignored, or 1 if there is none.
+// One block. The number of targets that are not ignored, or `least` if that is more.
 template <typename Id>
 __global__ void __launch_bounds__(WIDE_BLOCK)
-    count_targets(float* denominator, const Id* targets, i64 rows, i64 ignored) {
+    count_targets(float* denominator, const Id* targets, i64 rows, i64 ignored, float least) {
   float count = 0;
   for (i64 row = threadIdx.x; row < rows; row += WIDE_BLOCK) count += targets[row] != ignored;
   count = reduce<WIDE_BLOCK>(count, Sum());
-  if (threadIdx.x == 0) *denominator = fmaxf(count, 1);
+  if (threadIdx.x == 0) *denominator = fmaxf(count, least);
 }
 
 // A running maximum, the sum of exp(x - maximum), and the sum of x.

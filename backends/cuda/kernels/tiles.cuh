@@ -48,6 +48,14 @@ struct Tile {
     return tile;
   }
 
+  // The same values, but the compiler will work out again what it knew of them, not keep it.
+  __device__ Tile forgotten() const {
+    Tile tile = *this;
+#pragma unroll
+    for (u32& pair : tile.pairs) asm volatile("" : "+r"(pair));
+    return tile;
+  }
+
   __device__ void to_shared(bf16* corner, int pitch) const {
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {

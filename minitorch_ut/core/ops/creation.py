@@ -164,7 +164,7 @@ def from_dlpack(source: Any) -> Tensor:
     kind = {number: name for name, number in DLPACK_DEVICE_TYPES.items()}.get(device_type)
     if kind is None:
         raise DeviceError(f"from_dlpack: DLPack device type {int(device_type)} is not supported")
-    backend = get_backend(f"{kind}:{index}" if index else kind)
+    backend = get_backend(f"cuda:{index}" if kind == "cuda" else kind)
     with dispatch.running_on(backend):
         array = backend.from_dlpack(source)
     as_dtype(backend.dtype_of(array))

@@ -29,6 +29,9 @@ from minitorch_ut.errors import ArgumentError, DTypeError
 LARGEST_BFLOAT16_BELOW_ONE = 1 - 2**-8
 
 _seed = secrets.randbits(63)
+# Each rank adds a multiple of this to the seed.
+RANK_STRIDE = 0x1E3779B97F4A7C15
+_rank = 0
 # [seed, draws so far], kept on the device so that a captured step advances it.
 _states: dict[Backend, Tensor] = {}
 
@@ -41,13 +44,25 @@ def seed(value: int) -> None:
         raise ArgumentError(f"the seed must be an integer from 0 to 2**63 - 1, got {value!r}")
     _seed = int(value)
     for state in _states.values():
-        state.assign(np.array([_seed, 0]))
+        state.assign(np.array([for_this_rank(_seed), 0]))
+
+
+def for_this_rank(value: int) -> int:
+    return (value + _rank * RANK_STRIDE) % 2**63
+
+
+def set_rank(rank: int) -> None:
+    """From now on, draw differently from the other ranks, whatever the seed."""
+    global _rank
+    _rank = rank
+    for state in _states.values():
+        state[0] = for_this_rank(_seed)
 
 
 def random_state(backend: Backend) -> Tensor:
     if backend not in _states:
         with tracing.recording(None):
-            _states[backend] = dispatch.upload(backend, np.array([_seed, 0], np.int64))
+            _states[backend] = dispatch.upload(backend, np.array([for_this_rank(_seed), 0]))
     return _states[backend]
 
 

@@ -1,0 +1,114 @@
+"""The job's ranks, through mpi4py; and ending them all when one fails."""
+
+import atexit
+import functools
+import json
+import os
+import sys
+import threading
+import time
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minitorch_ut.backends import launcher
+from minitorch_ut.errors import DeviceError
+from minitorch_ut.extras import require
+
+SECONDS_BETWEEN_LOOKS = 0.05
+# For the launcher to pass a last message on.
+SECONDS_BEFORE_ABORT = 0.2
+
+
+class Mpi:
+    """Values travel as arrays or as JSON, never as pickles."""
+
+    def __init__(self) -> None:
+        self._mpi = _load()
+        self._ranks = self._mpi.COMM_WORLD.Dup()
+        self.rank: int = self._ranks.rank
+        self.size: int = self._ranks.size
+        if self.size != launcher.size():
+            raise DeviceError(
+                f"the launcher started {launcher.size()} ranks, but MPI sees {self.size}; use the "
+                "mpiexec of the library that mpi4py loads, or srun with --mpi=pmi2 or --mpi=pmix"
+            )
+        self._meetings, self._leaving = 0, threading.Event()
+        self._watch = threading.Thread(target=self._watch_neighbour, daemon=True)
+        self._watch.start()
+        atexit.register(self._leave)
+        sys.excepthook = functools.partial(self._report_and_abort, sys.excepthook)
+
+    def average(self, values: NDArray[Any]) -> None:
+        self._ranks.Allreduce(self._mpi.IN_PLACE, values)
+        values /= self.size
+
+    def broadcast(self, values: NDArray[Any]) -> None:
+        """Rank 0's, in place."""
+        self.expect_meeting()
+        self._ranks.Bcast(values)
+
+    def gather(self, value: Any) -> list[Any]:
+        self.expect_meeting()
+        own, sizes = np.frombuffer(json.dumps(value).encode(), np.uint8), np.empty(self.size, int)
+        self._ranks.Allgather(np.array([len(own)]), sizes)
+        everyones = np.empty(sizes.sum(), np.uint8)
+        self._ranks.Allgatherv(own, (everyones, sizes.tolist()))
+        return [json.loads(x.tobytes()) for x in np.split(everyones, sizes.cumsum()[:-1])]
+
+    def expect_meeting(self) -> None:
+        """Count one more operation that needs every rank."""
+        self._meetings += 1
+
+    def abort(self, status: int = 1) -> NoReturn:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        time.sleep(SECONDS_BEFORE_ABORT)
+        self._mpi.COMM_WORLD.Abort(status)
+        os._exit(status)
+
+    def _report_and_abort(self, report: Any, *error: Any) -> None:
+        print(f"rank {self.rank} failed:", file=sys.stderr)
+        report(*error)
+        self.abort()
+
+    # A rank may also end with no exception, as by `sys.exit`, while the others wait for it. So each
+    # tells the next how many meetings it came to, and the next ends the job if it expects more.
+
+    def _leave(self) -> None:
+        if not self._mpi.Is_finalized():
+            self._ranks.Send(np.array([self._meetings]), (self.rank + 1) % self.size)
+            self._leaving.set()
+            self._watch.join()
+
+    def _watch_neighbour(self) -> None:
+        neighbour, theirs = (self.rank - 1) % self.size, np.zeros(1, int)
+        farewell = self._ranks.Irecv(theirs, neighbour)
+        while not (self._mpi.Is_finalized() or farewell.Test()):
+            time.sleep(SECONDS_BETWEEN_LOOKS)
+        while self._meetings <= theirs[0] or self._mpi.Is_finalized():
+            if self._leaving.wait(SECONDS_BETWEEN_LOOKS):
+                return
+        print(
+            f"rank {neighbour} ended while rank {self.rank} was still training; every rank must "
+            "take the same number of steps",
+            file=sys.stderr,
+        )
+        self.abort()
+
+
+def _load() -> Any:
+    purpose = f"running as {launcher.size()} ranks"
+    try:
+        return require("mpi4py.MPI", "mpi", purpose)
+    except RuntimeError as error:
+        raise DeviceError(
+            f"{purpose} needs an MPI library ({str(error).splitlines()[0]}); load the cluster's "
+            "MPI module, or run `pip install mpich`"
+        ) from None
+
+
+@functools.cache
+def joined() -> Mpi:
+    return Mpi()
