@@ -3,6 +3,7 @@
 import time
 
 import minitorch_ut as mt
+from minitorch_ut.backends import get_backend
 
 SIZES = {
     "float32": [[4, 2], [16, 16], [4, 2, 4], [3, 16, 16, 16, 1]],
@@ -41,6 +42,9 @@ def microseconds(sizes: list[int], dtype: str, batch: int, fuse: bool) -> float:
 
 
 def main() -> None:
+    # Wherever it fits: these times are what the back end's own choice is set from.
+    backend = get_backend("cuda")
+    backend.chain_length = backend._longest_chain
     print(f"| microseconds, fused / not | {' | '.join(f'batch {x:,}' for x in BATCHES)} |")
     print("| --- " * (1 + len(BATCHES)) + "|")
     for dtype, each in SIZES.items():

@@ -77,3 +77,11 @@ def longest_chain(links: Sequence[Link], dtype: DType, shared_limit: int) -> int
     """How many of the first `links` fit in one kernel."""
     counts = range(min(len(links), MAX_LINKS), 0, -1)
     return next((n for n in counts if Chain(tuple(links[:n]), dtype).fits(shared_limit)), 0)
+
+
+def is_quicker(links: Sequence[Link], rows: int) -> bool:
+    """Than cuBLASLt, forward and backward together, as benchmarks/chains.py measures on an H100."""
+    widest = max(max(x.inputs, x.outputs) for x in links)
+    if len(links) == 1:
+        return widest <= 16 and rows >= 2**10
+    return widest <= 64 or rows >= 2**14

@@ -55,7 +55,7 @@ def test_residuals_other_layers_and_a_linear_used_twice(fusing, dtype, rng):
     twice = layers.Linear(8, 8, activation="tanh")
     body = layers.Residual(models.MLP([8, 4, 8], "silu"))
     model = layers.Sequential(twice, twice, layers.LayerNorm(8), body)
-    assert_like_unfused(model.to(fusing, dtype), normal(rng, 50, 8), dtype, 3)
+    assert_like_unfused(model.to(fusing, dtype), normal(rng, 1030, 8), dtype, 3)
 
 
 def test_what_is_left_alone(fusing):

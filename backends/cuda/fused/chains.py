@@ -8,7 +8,7 @@ import numpy as np
 
 from minitorch_ut.backends.composite import Arrays
 from minitorch_ut.backends.contract import Array
-from minitorch_ut.backends.cuda.chains import MAX_LINKS, TILE_ROWS, Chain, longest_chain
+from minitorch_ut.backends.cuda.chains import MAX_LINKS, TILE_ROWS, Chain, is_quicker, longest_chain
 from minitorch_ut.backends.cuda.fused.base import FusedOps, can_add_into
 from minitorch_ut.backends.cuda.launch import WARP, address, blocks_for
 from minitorch_ut.backends.dtypes import FLOAT32, DType
@@ -38,7 +38,8 @@ class ChainOps(FusedOps):
         return longest_chain(links, dtype, self.properties["sharedMemPerBlockOptin"])
 
     def chain_length(self, links: Sequence[Link], dtype: DType, rows: int) -> int:
-        return self._longest_chain(links, dtype, rows)
+        count = self._longest_chain(links, dtype, rows)
+        return count if count and is_quicker(links[:count], rows) else 0
 
     def _resident_blocks(
         self, chain: Chain, kernel: tuple[str, Any], backward: bool, rows: int
