@@ -19,7 +19,8 @@ from minitorch_ut.models import pretrained, tokenizers
 from minitorch_ut.models.hub.configs import Config
 from minitorch_ut.models.tokenizers import ByteTokenizer, Tokenizer
 from minitorch_ut.training import corpus, parallel, text
-from minitorch_ut.training.loop import Recipe, Trainer
+from minitorch_ut.training.loop import Trainer
+from minitorch_ut.training.recipe import Recipe
 
 
 class Job(NamedTuple):

@@ -6,11 +6,19 @@ from typing import Any, NamedTuple
 
 from minitorch_ut.cli.flags import AMOUNT, COUNT, FRACTION, POSITIVE, add_placement
 from minitorch_ut.errors import ArgumentError
+from minitorch_ut.training.recipe import SCHEDULES
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": dict(layers=4, heads=4, width=128, context=64, batch=12, dropout=0.0, steps=2000),
     "small": dict(layers=6, heads=6, width=384, context=256, batch=64, dropout=0.2, steps=5000),
     "gpt2": dict(layers=12, heads=12, width=768, context=1024, batch=16, dropout=0.0, steps=5000),
+}
+# What `--recipe fast` changes in each.
+FAST = dict(arch="llama", schedule="linear", min_lr=0.0, warmup=10, lr=6e-3, muon_lr=0.02)
+FAST_PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": FAST | dict(steps=300),
+    "small": FAST | dict(steps=800),
+    "gpt2": FAST | dict(warmup=100, lr=3e-3, muon_lr=0.01),
 }
 FINE_TUNING_LR = 1e-4
 
@@ -42,13 +50,16 @@ GROUPS: dict[str, dict[str, Setting]] = {
         "dropout": Setting(FRACTION, None, "the probability of dropping an activation"),
     },
     "recipe": {
+        "recipe": Setting(("classic", "fast"), "classic", "fast is llama, Muon and fewer steps"),
         "steps": Setting(POSITIVE, None, "updates to make"),
         "batch": Setting(POSITIVE, None, "sequences in each update"),
         "seed": Setting(COUNT, 0, "fixes the weights, the batches, dropout and the sample"),
         "lr": Setting(AMOUNT, 1e-3, f"AdamW's peak rate; {FINE_TUNING_LR} with --init-from"),
-        "min_lr": Setting(AMOUNT, None, "where the cosine ends (default: a tenth of --lr)"),
+        "min_lr": Setting(AMOUNT, None, "where the rate ends (default: a tenth of --lr)"),
         "warmup": Setting(COUNT, 100, "steps over which the rate rises"),
-        "beta1": Setting(FRACTION, 0.9, "AdamW's decay of the mean"),
+        "schedule": Setting(tuple(SCHEDULES), "cosine", "how it falls; stable: in the last fifth"),
+        "muon_lr": Setting(AMOUNT, 0.0, "Muon's peak rate on the blocks' matrices; 0 for AdamW"),
+        "beta1": Setting(FRACTION, 0.9, "the decay of the mean gradient"),
         "beta2": Setting(FRACTION, 0.99, "AdamW's decay of the square"),
         "weight_decay": Setting(AMOUNT, 0.1, "on matrices only"),
         "clip_norm": Setting(AMOUNT, 1.0, "the largest gradient norm; 0 for no limit"),
@@ -111,6 +122,12 @@ def given_in(options: argparse.Namespace) -> dict[str, Any]:
 def for_new_run(given: dict[str, Any], pretrained: dict[str, Any] | None) -> argparse.Namespace:
     """`pretrained` is the config of the model to start from."""
     values = DEFAULTS | PRESETS[given.get("preset", "tiny")]
+    if given.get("recipe") == "fast":
+        if pretrained is not None:
+            raise ArgumentError(
+                "--recipe fast trains from scratch; to fine-tune with Muon, pass --muon-lr"
+            )
+        values |= FAST_PRESETS[given.get("preset", "tiny")]
     if pretrained is not None:
         own = {
             name: pretrained.get(name) for name in ("arch", "layers", "heads", "kv_heads", "width")

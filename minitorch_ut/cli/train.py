@@ -170,7 +170,7 @@ def _train(job: Job, results: runs.Run) -> bool:
         f"done in {time.perf_counter() - started:.1f} s: held-out loss {last.val_loss:.4f} "
         f"(best {best.val_loss:.4f} at step {best.step})"
     )
-    if skipped := trainer.optimizer.skipped_steps:
+    if skipped := max(x.skipped_steps for x in trainer.optimizers.values()):
         print(f"{skipped} steps were skipped, because their gradients were not finite")
     results.draw()
     return True

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,33 +16,10 @@ from minitorch_ut.errors import NotFiniteError
 from minitorch_ut.training import windows
 from minitorch_ut.training.corpus import Corpus, Tokens
 from minitorch_ut.training.losses import cross_entropy
-from minitorch_ut.training.optimizers import AdamW
 from minitorch_ut.training.parallel import data_parallel
 from minitorch_ut.training.progress import Progress
-from minitorch_ut.training.schedules import warmup_cosine
+from minitorch_ut.training.recipe import Recipe
 from minitorch_ut.training.windows import IGNORED
-
-OPTIMIZER = f"{TRAINING}optimizer/"
-
-
-@dataclass(frozen=True)
-class Recipe:
-    steps: int
-    batch: int
-    # The parts into which each batch is cut.
-    accumulate: int
-    context: int
-    lr: float
-    min_lr: float
-    warmup: int
-    beta1: float
-    beta2: float
-    weight_decay: float
-    clip_norm: float
-    eval_every: int
-    eval_batches: int
-    final_eval_tokens: int
-    seed: int
 
 
 class Metrics(NamedTuple):
@@ -61,17 +37,7 @@ class Trainer:
     def __init__(self, model: Layer, corpus: Corpus, recipe: Recipe) -> None:
         self.model, self.corpus, self.recipe = model.train(), corpus, recipe
         self.world = world = data_parallel(model)
-        parameters = model.parameters()
-        self.optimizer = AdamW(
-            [
-                {"params": [x for x in parameters if x.ndim >= 2]},
-                {"params": [x for x in parameters if x.ndim < 2], "weight_decay": 0.0},
-            ],
-            recipe.lr,
-            (recipe.beta1, recipe.beta2),
-            weight_decay=recipe.weight_decay,
-            clip_norm=recipe.clip_norm or None,
-        )
+        parameters, self.optimizers = model.parameters(), recipe.optimizers(model)
         self.step, self.stop_requested = 0, False
         self.history: list[Metrics] = []
         self._generator = np.random.default_rng(recipe.seed)
@@ -80,14 +46,15 @@ class Trainer:
         self._targets = ops.full_like(self._loss_sum, recipe.batch * recipe.context / world.size)
         self._random_state = random_state(parameters[0]._backend)
 
-        self._learn: Callable[..., Tensor] = capture(model, self.optimizer, self._loss_sum)(
-            self._update
-        )
+        self._learn: Callable[..., Tensor] = capture(
+            model, *self.optimizers.values(), self._loss_sum
+        )(self._update)
         self._summed_loss: Callable[..., Tensor] = capture(model)(self._loss)
 
     def _update(self, parts: list[tuple[Tensor, Tensor]]) -> Tensor:
         first, *others = [self._backpropagate(*part) for part in parts]
-        self.optimizer.step()
+        for optimizer in self.optimizers.values():
+            optimizer.step()
         self._loss_sum += (loss := sum(others, first))
         return loss
 
@@ -128,7 +95,7 @@ class Trainer:
     def run(self, evaluates_first: bool = False) -> Iterator[Metrics]:
         """Train, giving the metrics at each evaluation."""
         recipe = self.recipe
-        schedule = warmup_cosine(recipe.lr, recipe.steps, recipe.warmup, recipe.min_lr)
+        schedules = recipe.schedules()
         with Progress(
             self.step, recipe.steps, recipe.batch * recipe.context, self.world.rank == 0
         ) as progress:
@@ -138,7 +105,8 @@ class Trainer:
                     progress.restart_clock()
                     continue
                 self._stop_if_requested()
-                self.optimizer.lr = schedule(self.step)
+                for name, optimizer in self.optimizers.items():
+                    optimizer.lr = schedules[name](self.step)
                 progress.advance(self._take_step(), now=self._evaluation_is_due())
 
     @property
@@ -177,7 +145,11 @@ class Trainer:
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The tensors and notes of a checkpoint, from which `restore` continues."""
-        tensors = {OPTIMIZER + name: x for name, x in self.optimizer._named_state().items()}
+        tensors = {
+            f"{TRAINING}{owner}/{name}": x
+            for owner, optimizer in self.optimizers.items()
+            for name, x in optimizer._named_state().items()
+        }
         progress = {
             "step": self.step,
             "history": self.history,
@@ -189,8 +161,10 @@ class Trainer:
     def restore(self, saved: Checkpoint) -> None:
         tensors, progress = saved.tensors, saved.notes["progress"]
         self.model.load_state_dict({name: x for name, x in tensors.items() if is_of_model(name)})
-        names = [name for name in tensors if name.startswith(OPTIMIZER)]
-        self.optimizer.load_state_dict({x.removeprefix(OPTIMIZER): tensors[x] for x in names})
+        for owner, optimizer in self.optimizers.items():
+            prefix = f"{TRAINING}{owner}/"
+            names = [name for name in tensors if name.startswith(prefix)]
+            optimizer.load_state_dict({x.removeprefix(prefix): tensors[x] for x in names})
         for name, own in self._own_tensors().items():
             own.assign(tensors[name])
         self._random_state[0] = for_this_rank(int(self._random_state[0]))

@@ -1,16 +1,23 @@
 """Muon, with PyTorch's formulas."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from minitorch_ut import ops
-from minitorch_ut.backends.dtypes import DType
+from minitorch_ut.backends.dtypes import DType, arithmetic_dtype
+from minitorch_ut.backends.options import SgdOptions
+from minitorch_ut.core import tracing
 from minitorch_ut.core.ops.checks import as_number, check_sizes
+from minitorch_ut.core.ops.creation import tensor
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, ShapeError
 from minitorch_ut.training.optimizer import Common, Optimizer
+from minitorch_ut.training.optimizers import run_sgd
 
 # Of the quintic that pushes singular values towards 1.
 COEFFICIENTS = 3.4445, -4.7750, 2.0315
@@ -84,36 +91,54 @@ class Muon(Optimizer):
         for position in positions:
             parameter = self._parameters[position]
             alike[parameter.shape, parameter.dtype].append(position)
-        for (shape, dtype), same in alike.items():
-            masters, _, grads, moments = self._operands(same, 1)
-            proceeds, rate = ops.isfinite(norm), self._rate * options.lr_scale
-            grad, old = _clipped(ops.stack(grads), norm, options), ops.stack(moments)
-            mean = ops.where(proceeds, old + (1 - options.momentum) * (grad - old), old)
-            ahead = grad + options.momentum * (mean - grad) if options.nesterov else mean
-            change = _orthogonalized(ahead, options.ns_steps, dtype)
-            change = change * (rate * ADJUSTMENTS[options.adjust_lr_fn](*shape))
-            weights = ops.stack(masters)
-            stepped = weights * (1 - rate * options.weight_decay) - change
-            weights = ops.where(proceeds, stepped, weights)
-            for index, position in enumerate(same):
-                self._parameters[position].assign(weights[index])
-                moments[index].assign(mean[index])
-                grads[index].assign(0)
+        for same in alike.values():
+            self._update_alike(same, norm, options)
+
+    def _update_alike(self, positions: list[int], norm: Tensor, options: MuonOptions) -> None:
+        """Both ends are SGD's kernel, which also clips, skips a bad step and zeroes gradients."""
+        masters, rounded, grads, velocities = self._operands(positions, 1)
+        none, first = [None] * len(positions), self._parameters[positions[0]]
+
+        # A step at a rate of -1 from zero leaves the direction itself.
+        directions, minus_one = _zeros(len(positions), masters[0]), ops.full_like(self._rate, -1)
+        momentum = SgdOptions(
+            1.0,
+            options.clip_norm,
+            options.clip_value,
+            options.momentum,
+            0.0,
+            float(options.nesterov),
+        )
+        run_sgd([list(directions), none, grads, velocities], minus_one, norm, momentum)
+
+        directions.assign(_orthogonalized(directions, options.ns_steps, first.dtype))
+        factor = ADJUSTMENTS[options.adjust_lr_fn](*first.shape)
+        decay = options.weight_decay / factor
+        step = SgdOptions(options.lr_scale * factor, math.inf, math.inf, 0.0, decay, 0.0)
+        run_sgd([masters, rounded, list(directions), none], self._rate, norm, step)
 
 
-def _clipped(grad: Tensor, norm: Tensor, options: MuonOptions) -> Tensor:
-    if math.isfinite(options.clip_norm):
-        grad = grad * ops.minimum(options.clip_norm / (norm + 1e-6), 1)
-    limit = options.clip_value
-    return ops.clip(grad, -limit, limit) if math.isfinite(limit) else grad
+def _zeros(count: int, like: Tensor) -> Tensor:
+    """A stack in which each matrix starts as aligned as a parameter does."""
+    padded = ops.zeros((count, -(-like.size // 4) * 4), like.dtype, like.device)
+    return padded[:, : like.size].reshape(count, *like.shape)
 
 
 def _orthogonalized(x: Tensor, steps: int, dtype: DType) -> Tensor:
     """Newton-Schulz iterations on a stack of matrices, in the precision of the model."""
     (a, b, c), is_tall = COEFFICIENTS, x.shape[1] > x.shape[2]
     x = (x / ops.maximum(ops.sqrt((x * x).sum((1, 2), keepdims=True)), SMALLEST_NORM)).astype(dtype)
+    eye = _eye(min(x.shape[1:]), arithmetic_dtype(dtype), x.device)
+    constant = eye * a
     for _ in range(steps):
         gram = x.swapaxes(1, 2) @ x if is_tall else x @ x.swapaxes(1, 2)
-        series = b * gram + c * (gram @ gram)
-        x = a * x + (x @ series if is_tall else series @ x)
+        # The polynomial is made on the small side, so that the large one is only multiplied.
+        series = (b * gram + c * (gram @ gram) + constant).astype(dtype)
+        x = x @ series if is_tall else series @ x
     return x
+
+
+@functools.lru_cache(maxsize=16)
+def _eye(side: int, dtype: DType, device: str) -> Tensor:
+    with tracing.recording(None):
+        return tensor(np.eye(side), dtype, device)

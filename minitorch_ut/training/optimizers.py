@@ -50,8 +50,13 @@ class SGD(Optimizer):
         operands = self._operands(positions, self._moment_count(options))
         if not options.momentum:
             operands.append([None] * len(positions))
-        updates = [tensor for tensors in operands for tensor in tensors]
-        dispatch.run("sgd", *operands, self._rate, norm, options, updates=updates)
+        run_sgd(operands, self._rate, norm, options)
+
+
+def run_sgd(operands: list[list[Any]], rate: Tensor, norm: Tensor, options: SgdOptions) -> None:
+    """`operands` are the weights, their bfloat16 copies, the gradients and the velocities."""
+    updates = [tensor for tensors in operands for tensor in tensors]
+    dispatch.run("sgd", *operands, rate, norm, options, updates=updates)
 
 
 class AdamW(Optimizer):
