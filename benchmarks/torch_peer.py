@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -23,9 +24,9 @@ STEPS_BEFORE_GRAPH = 3
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.drop = heads, nn.Dropout(dropout)
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
@@ -33,17 +34,22 @@ class Block(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         projected = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
         q, k, v = (part.transpose(1, 2) for part in projected.unbind(2))
-        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        return x + self.down(functional.gelu(self.up(self.mlp_norm(x)), approximate="tanh"))
+        dropout = self.drop.p * self.training
+        mixed = functional.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=True)
+        x = x + self.drop(self.out(mixed.transpose(1, 2).flatten(2)))
+        hidden = functional.gelu(self.up(self.mlp_norm(x)), approximate="tanh")
+        return x + self.drop(self.down(hidden))
 
 
 class GPT(nn.Module):
-    def __init__(self, work: Language) -> None:
+    def __init__(self, work: Language, dropout: float = 0.0) -> None:
         super().__init__()
+        self.drop = nn.Dropout(dropout)
         self.tokens = nn.Parameter(torch.empty(work.vocab_size, work.width))
         self.positions = nn.Parameter(torch.empty(work.context, work.width))
-        self.blocks = nn.Sequential(*[Block(work.width, work.heads) for _ in range(work.layers)])
+        self.blocks = nn.Sequential(
+            *[Block(work.width, work.heads, dropout) for _ in range(work.layers)]
+        )
         self.norm = nn.LayerNorm(work.width)
         for name, parameter in self.named_parameters():
             adds = 2 * work.layers if name.endswith(("out.weight", "down.weight")) else 1
@@ -56,7 +62,7 @@ class GPT(nn.Module):
         x = functional.embedding(ids, self.tokens) + self.positions
         # Autocast alone would keep the residual stream in float32, which is slower.
         x = x.bfloat16() if torch.is_autocast_enabled("cuda") else x
-        return functional.linear(self.norm(self.blocks(x)), self.tokens)
+        return functional.linear(self.norm(self.blocks(self.drop(x))), self.tokens)
 
     def forward(self, ids: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return functional.cross_entropy(self.logits(ids).flatten(0, 1), targets.flatten())
@@ -75,6 +81,23 @@ class Network(nn.Sequential):
 
     def forward(self, x: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return self.loss(super().forward(x), targets)
+
+
+def graphed(step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    def steps():
+        """PyTorch wants a few steps on a side stream before it captures one."""
+        torch.cuda.synchronize()
+        torch.cuda.set_stream(torch.cuda.Stream())
+        for _ in range(STEPS_BEFORE_GRAPH):
+            yield step()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            loss = step()
+        while True:
+            graph.replay()
+            yield loss
+
+    return steps().__next__
 
 
 def build(work: Workload, device: str, mode: str) -> Runner:
@@ -105,18 +128,5 @@ def build(work: Workload, device: str, mode: str) -> Runner:
         optimizer.step()
         return loss.detach()
 
-    def graphed_steps():
-        """PyTorch wants a few steps on a side stream before it captures one."""
-        torch.cuda.synchronize()
-        torch.cuda.set_stream(torch.cuda.Stream())
-        for _ in range(STEPS_BEFORE_GRAPH):
-            yield step()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            loss = step()
-        while True:
-            graph.replay()
-            yield loss
-
-    run = graphed_steps().__next__ if on_cuda and compiled else step
+    run = graphed(step) if on_cuda and compiled else step
     return Runner(run, peak_bytes)

@@ -76,3 +76,15 @@ WORKLOADS = {
     "field-16k": Field((32, 64, 64, 64, 64, 4), 2**14),
     "field-256k": Field((32, 64, 64, 64, 64, 4), 2**18),
 }
+
+
+class Race(NamedTuple):
+    """The held-out loss to reach on Tiny Shakespeare, and the classic recipe's settings."""
+
+    goal: float
+    steps: int
+    dropout: float
+
+
+RACES = {"tiny": Race(1.90, 2000, 0.0), "small": Race(1.48, 5000, 0.2)}
+EVAL_EVERY = 250
