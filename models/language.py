@@ -33,3 +33,17 @@ def initialize(model: Layer, blocks: int) -> None:
             # Each block adds to the residual stream twice; this keeps its variance level.
             adds = 2 * blocks if name.endswith(("out.weight", "down.weight")) else 1
             parameter.assign(ops.randn(parameter.shape) * (INITIAL_STD / math.sqrt(adds)))
+
+
+def initialize_by_fan_in(model: Layer, tied: bool) -> None:
+    """Each matrix keeps its input's variance, and each block starts as the identity."""
+    for name, parameter in model.named_parameters():
+        if name.endswith(("out.weight", "down.weight")):
+            parameter.assign(0)
+        elif name.startswith(("tokens", "positions")):
+            # A table that is also the head must not make large logits.
+            parameter.assign(
+                ops.randn(parameter.shape) * (parameter.shape[1] ** -0.5 if tied else 1)
+            )
+        elif parameter.ndim == 2:
+            parameter.assign(ops.randn(parameter.shape) * len(parameter) ** -0.5)

@@ -17,6 +17,7 @@ from minitorch_ut.errors import ArgumentError, OutOfMemoryError
 from minitorch_ut.layers import Recompute
 from minitorch_ut.models import pretrained, tokenizers
 from minitorch_ut.models.hub.configs import Config
+from minitorch_ut.models.language import initialize_by_fan_in
 from minitorch_ut.models.tokenizers import ByteTokenizer, Tokenizer
 from minitorch_ut.training import corpus, parallel, text
 from minitorch_ut.training.loop import Trainer
@@ -51,6 +52,7 @@ def start(given: dict[str, Any]) -> Job:
     tokenizer = ByteTokenizer() if name is None else pretrained.load_tokenizer(name)
     names = "arch", "context", "layers", "heads", "kv_heads", "width", "dropout"
     sizes = {name: value for name in names if (value := getattr(settings, name)) is not None}
+    sizes |= {} if settings.tied else {"tied": False}
     config = pretrained.config_from_record(sizes | {"vocab_size": tokenizer.vocab_size})
     return _assemble(settings, config, tokenizer, None)
 
@@ -88,6 +90,8 @@ def _assemble(
     model = (
         pretrained.build(config) if weights is None else pretrained.with_weights(config, weights)
     )
+    if settings.init == "fan-in":
+        initialize_by_fan_in(model, settings.tied)
     if settings.recompute:
         blocks = vars(model)["blocks"]
         for position, block in enumerate(blocks):

@@ -14,10 +14,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gpt2": dict(layers=12, heads=12, width=768, context=1024, batch=16, dropout=0.0, steps=5000),
 }
 # What `--recipe fast` changes in each.
-FAST = dict(arch="llama", schedule="linear", min_lr=0.0, warmup=10, lr=6e-3, muon_lr=0.02)
+FAST = dict(arch="llama", schedule="linear", min_lr=0.0, warmup=10, lr=6e-3, muon_lr=0.04)
 FAST_PRESETS: dict[str, dict[str, Any]] = {
-    "tiny": FAST | dict(steps=300),
-    "small": FAST | dict(steps=800),
+    "tiny": FAST
+    | dict(steps=210, tied=False, init="fan-in", warmup=2, lr=0.015, beta1=0.8, weight_decay=0.0),
+    "small": FAST | dict(steps=1350, batch=32, weight_decay=0.2),
     "gpt2": FAST | dict(warmup=100, lr=3e-3, muon_lr=0.01),
 }
 FINE_TUNING_LR = 1e-4
@@ -45,6 +46,8 @@ GROUPS: dict[str, dict[str, Setting]] = {
         "layers": Setting(POSITIVE, None, "transformer blocks"),
         "heads": Setting(POSITIVE, None, "attention heads, which must divide the width"),
         "kv_heads": Setting(POSITIVE, None, "llama's key and value heads (default: --heads)"),
+        "tied": Setting(bool, True, "whether llama's head shares the embedding (default: yes)"),
+        "init": Setting(("gpt2", "fan-in"), "gpt2", "the first weights: N(0, 0.02), or by width"),
         "width": Setting(POSITIVE, None, "features of each token"),
         "context": Setting(POSITIVE, None, "tokens that the model sees at once"),
         "dropout": Setting(FRACTION, None, "the probability of dropping an activation"),
@@ -128,13 +131,19 @@ def for_new_run(given: dict[str, Any], pretrained: dict[str, Any] | None) -> arg
                 "--recipe fast trains from scratch; to fine-tune with Muon, pass --muon-lr"
             )
         values |= FAST_PRESETS[given.get("preset", "tiny")]
+        # GPT-2's head is always tied.
+        values["tied"] |= given.get("arch") == "gpt2"
     if pretrained is not None:
         own = {
             name: pretrained.get(name) for name in ("arch", "layers", "heads", "kv_heads", "width")
         }
+        own["tied"] = pretrained.get("tied", True)
         _check_same(given, own, f"{given['init_from']} has")
-        if "tokenizer" in given:
-            raise ArgumentError("--init-from brings its own tokenizer; leave --tokenizer out")
+        for name, own_part in (("tokenizer", "tokenizer"), ("init", "weights")):
+            if name in given:
+                raise ArgumentError(
+                    f"--init-from brings its own {own_part}; leave {flag_of(name)} out"
+                )
         if given.get("context", 0) > pretrained["context"]:
             raise ArgumentError(
                 f"--context {given['context']} is past the model's own, {pretrained['context']}"
@@ -171,6 +180,8 @@ def _checked(settings: argparse.Namespace) -> argparse.Namespace:
         raise ArgumentError(f"--heads {settings.heads} does not divide --width {settings.width}")
     if settings.kv_heads is not None and settings.arch != "llama":
         raise ArgumentError("--kv-heads needs --arch llama")
+    if not settings.tied and settings.arch != "llama":
+        raise ArgumentError("--no-tied needs --arch llama")
     if settings.accumulate > settings.batch:
         raise ArgumentError(
             f"--accumulate {settings.accumulate} is more parts than --batch {settings.batch} has "
