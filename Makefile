@@ -11,7 +11,7 @@ BASE := $(VENV)/installed-with-$(EXTRAS)
 .PHONY: train test lint parity metal kernels mpi packaging benchmark
 
 train: $(BASE)
-	$(BIN)/minitorch-ut train $(ARGS)
+	$(BIN)/minitorch-ut train --recipe fast $(ARGS)
 
 test: $(VENV)/dev
 	$(BIN)/pytest $(ARGS)

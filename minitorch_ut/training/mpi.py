@@ -34,6 +34,8 @@ class Mpi:
                 f"the launcher started {launcher.size()} ranks, but MPI sees {self.size}; use the "
                 "mpiexec of the library that mpi4py loads, or srun with --mpi=pmi2 or --mpi=pmix"
             )
+        if self._mpi.Query_thread() < self._mpi.THREAD_MULTIPLE:
+            raise DeviceError("this MPI library lacks MPI_THREAD_MULTIPLE; use a build that has it")
         self._meetings, self._leaving = 0, threading.Event()
         self._watch = threading.Thread(target=self._watch_neighbour, daemon=True)
         self._watch.start()

@@ -26,6 +26,15 @@ def test_training_learns_and_reports(device, dtype, tmp_path, capsys):
     assert "tokens/s" in err
 
 
+def test_the_fast_recipe_learns_sooner():
+    for recipe in ("classic", "fast"):
+        flags = (
+            f"--data text.txt --device cpu --steps 30 --warmup 2 --recipe {recipe} --out {recipe}"
+        )
+        assert main(["train", *SMALL, *flags.split()]) == 0
+    assert metrics("fast")[-1]["val_loss"] < metrics("classic")[-1]["val_loss"] / 2
+
+
 def test_the_defaults_need_no_file_and_make_a_new_folder_each_time(tmp_path, capsys):
     for _ in range(2):
         assert main(["train", *SMALL, "--batch", "512", "--steps", "2"]) == 0
@@ -49,6 +58,7 @@ def test_the_seed_fixes_the_run_and_evaluating_does_not_disturb_it(tmp_path):
     [
         ("--data missing.txt", "cannot read missing.txt: No such file"),
         ("--kv-heads 1", "--kv-heads needs --arch llama"),
+        ("--no-tied", "--no-tied needs --arch llama"),
         ("--accumulate 5", "more parts than --batch 4"),
         ("--resume", "--resume needs the run's folder"),
         ("--resume .", "has no latest.safetensors to resume from"),

@@ -84,7 +84,7 @@ def test_a_new_process_resumes_bit_for_bit(device, at_step):
 
 
 @pytest.mark.parametrize("step", [2, 3, 6])
-@pytest.mark.parametrize("flags", ["--arch llama --kv-heads 1", "--accumulate 3 --recompute"])
+@pytest.mark.parametrize("flags", ["--recipe fast --kv-heads 1", "--accumulate 3 --recompute"])
 def test_ctrl_c_saves_first(step, flags, at_step, capsys):
     train(f"{flags} --dropout 0.1 --out whole")
     at_step(step, lambda: signal.raise_signal(signal.SIGINT))

@@ -33,16 +33,18 @@ def test_generating_from_a_run(device, capsys):
     assert "the model sees its last 8" in run("generate run --prompt the_quick_fox", capsys)[2]
 
 
-@pytest.mark.parametrize("arch", ["gpt2", "llama"])
-def test_export_and_fine_tune(arch, capsys):
-    train(f"--arch {arch} --steps 20")
+@pytest.mark.parametrize(
+    "flags", ["", "--arch llama", "--recipe fast", "--recipe fast --arch gpt2"]
+)
+def test_export_and_fine_tune(flags, capsys):
+    train(f"{flags} --steps 20")
     assert run("export run out", capsys)[0] == 0
     ids = np.array([load_tokenizer("out").encode("thé\0 q")])
     assert ids.tolist() == [list("thé\0 q".encode())]
     assert_equal(from_pretrained("out")(ids), from_pretrained("run")(ids).numpy())
     assert "out/model.safetensors exists" in run("export run out", capsys)[2]
 
-    tune = "train --init-from out --data text.txt --steps 10 --lr 0.01 --device cpu --out tuned"
+    tune = "train --init-from out --data text.txt --steps 10 --lr 0.003 --device cpu --out tuned"
     assert "--width 32 cannot be used: out has 16" in run(f"{tune} --width 32", capsys)[2]
     assert run(tune, capsys)[0] == 0
     first, last = metrics("tuned")
