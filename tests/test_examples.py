@@ -21,6 +21,11 @@ def test_custom_layer(monkeypatch, capsys):
     assert losses[-1] < 0.01 < losses[0]
 
 
+def test_own_gpt(monkeypatch, capsys):
+    losses = run_example("own_gpt.py", monkeypatch, capsys)
+    assert losses[-1] < 0.1 < losses[0]
+
+
 def test_train_transformer(monkeypatch, capsys):
     first, held_out = run_example("train_transformer.py", monkeypatch, capsys, "--steps", "30")
     assert held_out < first - 0.5
