@@ -16,17 +16,28 @@ CONTESTANTS = {
     "one-rank": ("ours", "one-rank"),
     "unfused": ("ours", "unfused"),
     "deterministic": ("ours", "deterministic"),
+    "own-gpt": ("ours", "own-gpt"),
     "torch-eager": ("torch_peer", "eager"),
     "torch-compile": ("torch_peer", "compile"),
     "jax": ("jax_peer", "jit"),
+    "torch-tuned": ("torch_peer", "onednn"),
+    "jax-tuned": ("jax_peer", "jit"),
 }
 PEERS = ["torch-eager", "torch-compile", "jax"]
 # They run on PyTorch's MPS device. JAX has no Metal back end of its own.
 METAL_PEERS = PEERS[:2]
+TUNED_PEERS = ["torch-tuned", "jax-tuned"]
+DEFAULT_PEERS = {"cpu": PEERS + TUNED_PEERS, "metal": METAL_PEERS, "cuda": PEERS}
+# With these, glibc keeps freed memory, so that no step pays for page faults.
+TUNED_MALLOC = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**34),
+    "MALLOC_ARENA_MAX": "1",
+}
 DEFAULT_WORKLOADS = {
-    "cpu": ["tiny", "mlp", "cnn"],
+    "cpu": ["tiny", "small-4", "mlp", "cnn"],
     "metal": ["tiny", "small", "mlp", "cnn"],
-    "cuda": list(WORKLOADS),
+    "cuda": [name for name in WORKLOADS if name != "small-4"],
 }
 WARM_UP_STEPS = 9
 # Everyone starts from weights of one distribution, so their early losses must be this close.
@@ -35,7 +46,8 @@ LOSS_TOLERANCE = 0.02
 
 class Learner(Contestant):
     def __init__(self, name: str, workload: str, device: str) -> None:
-        super().__init__(name, *CONTESTANTS[name], workload, device)
+        variables = TUNED_MALLOC if name in TUNED_PEERS else {}
+        super().__init__(name, *CONTESTANTS[name], workload, device, **variables)
         self.first_loss = self.result
         self.run(WARM_UP_STEPS)
         self.early_loss = self.result
@@ -71,9 +83,11 @@ def main() -> None:
     options = parser.parse_args()
     backend = get_backend(options.device)
     if options.against is None:
-        options.against = METAL_PEERS if backend.device == "metal" else PEERS
+        options.against = DEFAULT_PEERS[backend.device]
+    if backend.device != "cpu" and set(options.against) & set(TUNED_PEERS):
+        parser.error("the tuned peers are for the CPU")
 
-    libraries = sorted({name.partition("-")[0] for name in options.against if name in PEERS})
+    libraries = sorted({name.partition("-")[0] for name in options.against} & {"jax", "torch"})
     try:
         versions = [f"{name} {metadata.version(name)}" for name in libraries]
     except metadata.PackageNotFoundError as error:

@@ -17,13 +17,13 @@ SECONDS_PER_TURN = 0.15
 
 
 class Contestant:
-    """`arguments` are the worker's. `result` is that of the latest step."""
+    """`arguments` and environment `variables` go to the worker. `result` is the latest step's."""
 
-    def __init__(self, name: str, *arguments: str) -> None:
+    def __init__(self, name: str, *arguments: str, **variables: str) -> None:
         self.name, self.peak, self.turns = name, 0, []
         self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         # JAX would otherwise take most of the GPU from the others.
-        environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | variables
         started = time.perf_counter()
         self.process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.worker", *arguments],

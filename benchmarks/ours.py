@@ -4,14 +4,17 @@ import functools
 
 import minitorch_ut as mt
 from benchmarks.workloads import CLIP_NORM, LR, WEIGHT_DECAY, Field, Language, Runner, Workload
+from examples import own_gpt
 from minitorch_ut import layers
 from minitorch_ut.backends import get_backend
 from minitorch_ut.training import mpi, parallel
 
 
-def model_of(work: Workload, fuse: bool) -> mt.Layer:
+def model_of(work: Workload, mode: str) -> mt.Layer:
     if isinstance(work, Language):
         sizes = work.vocab_size, work.context, work.layers, work.heads, work.width
+        if mode == "own-gpt":
+            return own_gpt.GPT(*sizes)
         return mt.models.GPT(mt.models.GPTConfig(*sizes))
     stages = [
         layers.Sequential(
@@ -19,14 +22,15 @@ def model_of(work: Workload, fuse: bool) -> mt.Layer:
         )
         for channels in work.convolutions
     ]
-    return layers.Sequential(*stages, layers.Flatten(), mt.models.MLP(work.sizes, fuse=fuse))
+    mlp = mt.models.MLP(work.sizes, fuse=mode != "unfused")
+    return layers.Sequential(*stages, layers.Flatten(), mlp)
 
 
 def build(work: Workload, device: str, mode: str) -> Runner:
     mt.seed(0)
     mt.deterministic(mode == "deterministic")
     dtype = get_backend(device).training_dtype
-    model = model_of(work, mode != "unfused").to(device, dtype)
+    model = model_of(work, mode).to(device, dtype)
     if mode == "one-rank":
         # What `mt.data_parallel` sets up under a launcher that starts several.
         parallel._world = parallel.World(mpi.joined())

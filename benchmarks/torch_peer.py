@@ -83,6 +83,29 @@ class Network(nn.Sequential):
         return self.loss(super().forward(x), targets)
 
 
+class OneDNNLinear(torch.autograd.Function):
+    """`functional.linear` on oneDNN. PyTorch's own uses MKL, which can be slow on AMD's CPUs."""
+
+    @staticmethod
+    def product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+    @staticmethod
+    def forward(call, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None):
+        call.save_for_backward(x, weight)
+        return OneDNNLinear.product(x, weight, bias)
+
+    @staticmethod
+    def backward(call, grad: torch.Tensor):
+        (x, weight), rows = call.saved_tensors, grad.flatten(0, -2)
+        needs_x, _, needs_bias = call.needs_input_grad
+        return (
+            OneDNNLinear.product(grad, weight.T, None) if needs_x else None,
+            OneDNNLinear.product(rows.T, x.flatten(0, -2).T, None),
+            rows.sum(0) if needs_bias else None,
+        )
+
+
 def graphed(step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
     def steps():
         """PyTorch wants a few steps on a side stream before it captures one."""
@@ -107,6 +130,8 @@ def build(work: Workload, device: str, mode: str) -> Runner:
     device = "mps" if device == "metal" else device
     torch.backends.cudnn.benchmark = True
     torch.set_flush_denormal(True)
+    if mode == "onednn":
+        functional.linear = lambda x, weight, bias=None: OneDNNLinear.apply(x, weight, bias)
     model = (GPT if isinstance(work, Language) else Network)(work).to(device)
     optimizer = torch.optim.AdamW(
         model.parameters(),

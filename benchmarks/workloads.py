@@ -69,6 +69,7 @@ class Runner(NamedTuple):
 WORKLOADS = {
     "tiny": Language(4, 4, 128, 64, 12, 256),
     "small": Language(6, 6, 384, 256, 64, 256),
+    "small-4": Language(6, 6, 384, 256, 4, 256),
     "gpt2": Language(12, 12, 768, 1024, 16, 50304),
     "gpt2-50257": Language(12, 12, 768, 1024, 16, 50257),
     "mlp": Classifier((784,), (), (784, 256, 256, 10), 128),
