@@ -27,7 +27,6 @@ PEERS = ["torch-eager", "torch-compile", "jax"]
 # They run on PyTorch's MPS device. JAX has no Metal back end of its own.
 METAL_PEERS = PEERS[:2]
 TUNED_PEERS = ["torch-tuned", "jax-tuned"]
-DEFAULT_PEERS = {"cpu": PEERS + TUNED_PEERS, "metal": METAL_PEERS, "cuda": PEERS}
 # With these, glibc keeps freed memory, so that no step pays for page faults.
 TUNED_MALLOC = {
     "MALLOC_MMAP_MAX_": "0",
@@ -82,10 +81,11 @@ def main() -> None:
     parser.add_argument("--turns", type=int, choices=range(2, 1000), metavar="N", default=15)
     options = parser.parse_args()
     backend = get_backend(options.device)
+    tuned = TUNED_PEERS if (backend.device, sys.platform) == ("cpu", "linux") else []
     if options.against is None:
-        options.against = DEFAULT_PEERS[backend.device]
-    if backend.device != "cpu" and set(options.against) & set(TUNED_PEERS):
-        parser.error("the tuned peers are for the CPU")
+        options.against = METAL_PEERS if backend.device == "metal" else PEERS + tuned
+    if not tuned and set(options.against) & set(TUNED_PEERS):
+        parser.error("the tuned peers run only on the CPU, on Linux")
 
     libraries = sorted({name.partition("-")[0] for name in options.against} & {"jax", "torch"})
     try:
