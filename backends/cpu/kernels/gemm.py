@@ -8,7 +8,7 @@ import numpy as np
 from numba.core.registry import cpu_target
 
 from minitorch_ut.backends.cpu.kernels import blas, gemv, simd
-from minitorch_ut.backends.cpu.kernels.jit import Floats, inline, strided
+from minitorch_ut.backends.cpu.kernels.jit import Floats, called_by_name, inline, strided
 from minitorch_ut.backends.cpu.kernels.scalar import ZERO, floats_at
 from minitorch_ut.backends.cpu.kernels.simd import LANES, PANEL_DEPTH, VECTOR_BYTES
 
@@ -124,6 +124,7 @@ def by_streams(out: Floats, a: Floats, b: Floats, addend: Floats, bias: Floats) 
         gemv.add_dot_products(row, x, b.T)
 
 
+@called_by_name
 @on_matrices
 def gemm(out: Floats, a: Floats, b: Floats, addend: Floats, bias: Floats) -> None:
     """`out = a @ b + addend + bias`. `addend` may be `out`, and `bias` has one row.

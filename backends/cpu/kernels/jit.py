@@ -4,8 +4,11 @@ import zlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import llvmlite.binding
 import numba
+from numba.core import cgutils
 from numba.core.compiler import Compiler
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 Floats: TypeAlias = NDArray[Any]
@@ -62,6 +65,35 @@ inline = _jit(fastmath=FAST_MATH, forceinline=True)
 def strided(signature: str, parallel: bool = False) -> Callable[[Kernel], Kernel]:
     """For a kernel that takes any strides: one signature, instead of one for each mix."""
     return _jit(signature, fastmath=FAST_MATH, parallel=parallel)
+
+
+def called_by_name(kernel: Any) -> Kernel:
+    """A large kernel of one signature, for other kernels to call without taking a copy.
+
+    Numba would optimise each copy again, and three times over for a parallel loop.
+    """
+    (compiled,) = kernel.overloads.values()
+    symbol, own = f"{kernel.__module__}.{kernel.__name__}", compiled.signature
+    address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+    llvmlite.binding.add_symbol(symbol, address)
+
+    def generate(context: Any, builder: Any, given: Any, args: Any) -> Any:
+        calls, parts = context.call_conv, cgutils.unpack_tuple(builder, args[0])
+        casts = zip(parts, given.args[0], own.args, strict=True)
+        values = [context.cast(builder, *each) for each in casts]
+        prototype = calls.get_function_type(own.return_type, own.args)
+        function = cgutils.get_or_insert_function(builder.module, prototype, symbol)
+        status, result = calls.call_function(builder, function, own.return_type, own.args, values)
+        with cgutils.if_unlikely(builder, status.is_error):
+            calls.return_status_propagate(builder, status)
+        return result
+
+    @intrinsic
+    def call(_typing: Any, *arguments: Any) -> tuple[Any, Any]:
+        return own.return_type(numba.types.StarArgTuple.from_types(arguments)), generate
+
+    linked: Kernel = call
+    return linked
 
 
 def limit_threads(count: int) -> None:
