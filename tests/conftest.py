@@ -59,6 +59,12 @@ def _in_a_folder_with_text(tmp_path, tmp_path_factory, monkeypatch):
     (tmp_path / "text.txt").write_text("the quick brown fox\n" * 50)
 
 
+@pytest.fixture
+def _without_curves(monkeypatch):
+    """Drawing one takes longer than a small run does."""
+    monkeypatch.setattr("minitorch_ut.training.curve.can_draw", lambda: False)
+
+
 @pytest.fixture(autouse=True)
 def _fresh_settings():
     mt.seed(0)

@@ -1,4 +1,8 @@
 import json
+import os
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -64,6 +68,20 @@ def idx_bytes(values, code=8):
 
 def metrics(folder):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def in_a_new_process(*arguments, launcher=()):
+    """Runs Python, with the current folder as its cache."""
+    environment = os.environ | {"XDG_CACHE_HOME": os.getcwd()}
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
+    command = [*launcher, sys.executable, *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+
+
+def mpiexec(ranks, *arguments):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    launcher = shutil.which("mpiexec", path=path), "-n", str(ranks)
+    return in_a_new_process(*arguments, launcher=launcher)
 
 
 def training_step(model, optimizer):

@@ -6,7 +6,6 @@ import sys
 import numpy as np
 import pytest
 
-import minitorch_ut as mt
 from tests.helpers import ROOT, idx_bytes
 
 
@@ -56,23 +55,3 @@ def test_dates(monkeypatch, capsys, tmp_path):
     first, last = run_example("dates.py", monkeypatch, capsys, *flags)
     assert last < first / 2
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.parametrize(
-    "path", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda x: x.name
-)
-def test_the_docs_run_and_their_links_lead_somewhere(path, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text, names = path.read_text(), {}
-    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(compile(block, path.name, "exec"), names)
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (path.parent / link).exists()
-
-
-def test_the_reference_has_every_public_name():
-    listed = set(
-        re.findall(r"\w+", " ".join(re.findall("`(.*?)`", (ROOT / "docs/api.md").read_text())))
-    )
-    for module in (mt, mt.init, mt.layers, mt.models, mt.ops):
-        assert set(module.__all__) <= listed

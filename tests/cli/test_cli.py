@@ -24,6 +24,7 @@ def test_training_learns_and_reports(device, dtype, tmp_path, capsys):
     assert "900 tokens, 100 held out" in out
     assert "sample:" in out
     assert "tokens/s" in err
+    assert (tmp_path / "a/b/loss.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_fast_recipe_learns_sooner():

@@ -8,7 +8,6 @@ import pytest
 
 import minitorch_ut as mt
 from minitorch_ut.cli.main import main
-from tests.helpers import ROOT
 
 pytestmark = pytest.mark.inspect
 
@@ -90,15 +89,3 @@ def test_without_the_extra(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
     assert main(["inspect", "linear", "4", "2"]) == 1
     assert 'pip install ".[inspect]"' in capsys.readouterr().err
-
-
-def test_the_docs_show_the_real_counts(capsys):
-    """Addressing and registers change with the compiler's version; these lines do not."""
-    shown = re.findall(
-        r"\$ minitorch-ut (inspect .*)\n((?:[^$`].*\n)*)", (ROOT / "docs/kernels.md").read_text()
-    )
-    assert shown
-    for command, output in shown:
-        main(command.split())
-        pattern = r"\b(?:FFMA|FMUL|FMNMX) \d+|(?:loaded|stored) .*"
-        assert re.findall(pattern, capsys.readouterr().out) == re.findall(pattern, output)

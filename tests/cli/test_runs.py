@@ -4,8 +4,6 @@ import os
 import resource
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +14,9 @@ from minitorch_ut.core import checkpoint
 from minitorch_ut.models import from_pretrained
 from minitorch_ut.training import runs
 from minitorch_ut.training.loop import Trainer
-from tests.helpers import ROOT, SMALL, assert_close, assert_same_state, metrics
+from tests.helpers import ROOT, SMALL, assert_close, assert_same_state, in_a_new_process, metrics
 
-pytestmark = pytest.mark.usefixtures("_in_a_folder_with_text")
+pytestmark = pytest.mark.usefixtures("_in_a_folder_with_text", "_without_curves")
 
 SIX_STEPS = [*SMALL, *"--data text.txt --steps 6 --eval-every 2 --warmup 2 --lr 0.01".split()]
 KILL_IN_THE_THIRD_SAVE = """
@@ -39,12 +37,6 @@ main(sys.argv[1:])
 
 def train(flags):
     return main(["train", *SIX_STEPS, "--device", "cpu", *flags.split()])
-
-
-def in_a_new_process(*arguments):
-    environment = os.environ | {"XDG_CACHE_HOME": os.getcwd()}
-    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
-    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True)
 
 
 def latest(folder):
@@ -97,6 +89,13 @@ def test_ctrl_c_saves_first(step, flags, at_step, capsys):
     assert_same_run("whole", "parts")
 
 
+def test_a_stopped_run_draws_its_curve(at_step, monkeypatch):
+    monkeypatch.setattr("minitorch_ut.training.curve.can_draw", lambda: True)
+    at_step(3, lambda: signal.raise_signal(signal.SIGINT))
+    assert train("--out run") == 130
+    assert Path("run/loss.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_a_run_resumes_on_another_device_and_precision(device, dtype, at_step):
     train("--out whole")
     at_step(3, lambda: signal.raise_signal(signal.SIGINT))
@@ -137,12 +136,11 @@ def test_a_full_disk_keeps_the_last_checkpoint(at_step, capsys):
     assert_same_run("whole", "full")
 
 
-def test_the_best_checkpoint_is_the_best_and_the_curve_is_drawn():
+def test_the_best_checkpoint_is_the_best():
     Path("text.txt").write_text("ab" * 450 + "cd" * 50)
     train("--out run --steps 20 --lr 0.03")
     best = min(metrics("run"), key=lambda x: x["val_loss"])["step"]
     assert checkpoint.read(Path("run/best.safetensors")).notes["progress"]["step"] == best < 20
-    assert Path("run/loss.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_finished_run_changes_only_when_asked(capsys):

@@ -11,7 +11,7 @@ from minitorch_ut.cli.main import main
 from minitorch_ut.models import from_pretrained, load_tokenizer
 from tests.helpers import SMALL, assert_equal, metrics
 
-pytestmark = pytest.mark.usefixtures("_in_a_folder_with_text")
+pytestmark = pytest.mark.usefixtures("_in_a_folder_with_text", "_without_curves")
 
 
 def run(command, capsys):

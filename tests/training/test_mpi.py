@@ -2,16 +2,13 @@
 
 import json
 import os
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from minitorch_ut.cli.main import main
-from tests.helpers import ROOT, SMALL, metrics
+from tests.helpers import SMALL, metrics, mpiexec
 
 pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("_in_a_folder_with_text")]
 
@@ -32,20 +29,8 @@ sys.exit(main(sys.argv[1:]))
 """
 
 
-def launch(ranks, *arguments):
-    mpiexec = shutil.which(
-        "mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    )
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
-        "XDG_CACHE_HOME": os.getcwd(),
-    }
-    command = [mpiexec, "-n", str(ranks), sys.executable, *arguments]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-
-
 def succeed(ranks, *arguments):
-    done = launch(ranks, *arguments)
+    done = mpiexec(ranks, *arguments)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
 
@@ -82,7 +67,7 @@ def test_train_has_the_losses_of_one_rank_and_one_voice(device, ranks, flags):
 def test_a_signal_to_one_rank_stops_all_and_any_number_resume(ranks, dropout, tolerance):
     common = [*TRAIN, "--device", "cpu", "--dropout", dropout, "--out"]
     succeed(2, "-m", "minitorch_ut", *common, "whole")
-    assert "saved at step 9" in launch(2, "-c", STOPPING_RANK_1, *common, "parts").stdout
+    assert "saved at step 9" in mpiexec(2, "-c", STOPPING_RANK_1, *common, "parts").stdout
     succeed(ranks, "-m", "minitorch_ut", "train", "--resume", "parts")
     np.testing.assert_allclose(curve("parts"), curve("whole"), rtol=0, atol=tolerance)
 
@@ -97,22 +82,29 @@ def test_a_signal_to_one_rank_stops_all_and_any_number_resume(ranks, dropout, to
     ],
 )
 def test_one_ranks_failure_ends_the_job(case, message):
-    done = launch(3, PROGRAM, case, "cpu")
+    done = mpiexec(3, PROGRAM, case, "cpu")
     assert done.returncode
     assert message in done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("flags", [["--data", "missing"], ["--out", "text.txt"], ["--lr", "1e30"]])
 def test_a_fault_of_train_is_said_once(flags):
-    done = launch(2, "-m", "minitorch_ut", *TRAIN, "--device", "cpu", *flags)
+    done = mpiexec(2, "-m", "minitorch_ut", *TRAIN, "--device", "cpu", *flags)
     assert done.returncode
     assert (done.stderr.count("error:"), done.stderr.count("Traceback")) == (1, 0)
 
 
 def test_without_the_extra_no_copy_trains():
     hidden = "import sys; sys.modules['mpi4py'] = None; import minitorch_ut.__main__"
-    done = launch(2, "-c", hidden, *TRAIN)
+    done = mpiexec(2, "-c", hidden, *TRAIN)
     assert done.returncode
     assert "running as 2 ranks needs mpi4py" in done.stderr
     assert 'pip install ".[mpi]"' in done.stderr
     assert not Path("runs").exists()
+
+
+def test_mpi_without_thread_multiple_is_refused(monkeypatch):
+    monkeypatch.setenv("MPI4PY_RC_THREAD_LEVEL", "serialized")
+    done = mpiexec(2, "-m", "minitorch_ut", *TRAIN)
+    assert done.returncode
+    assert "lacks MPI_THREAD_MULTIPLE" in done.stderr

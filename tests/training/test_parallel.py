@@ -1,5 +1,8 @@
 """Data parallelism within one process. test_mpi.py starts real ranks."""
 
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -124,3 +127,18 @@ def test_alone_it_does_nothing():
         world.shard(IDS, IDS[:1])
     with pytest.raises(mt.Error, match="takes one or more modules"):
         mt.data_parallel(model, mt.SGD(model.parameters(), 0.1))
+
+
+@pytest.mark.parametrize(
+    ("size", "thread_level", "message"),
+    [(2, 2, "lacks MPI_THREAD_MULTIPLE"), (1, 3, "started 2 ranks, but MPI sees 1")],
+)
+def test_an_unfit_mpi_library_is_refused(size, thread_level, message, monkeypatch):
+    ranks = SimpleNamespace(Dup=lambda: SimpleNamespace(rank=0, size=size))
+    library = SimpleNamespace(
+        COMM_WORLD=ranks, THREAD_MULTIPLE=3, Query_thread=lambda: thread_level
+    )
+    monkeypatch.setitem(sys.modules, "mpi4py.MPI", library)
+    monkeypatch.setenv("PMI_SIZE", "2")
+    with pytest.raises(mt.Error, match=message):
+        mt.data_parallel(small_gpt())

@@ -1,0 +1,226 @@
+"""Every fenced block of the README and the docs runs, a page at a time, in a temporary folder."""
+
+import collections
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import textwrap
+import tomllib
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import minitorch_ut as mt
+from minitorch_ut.cli import inspect
+from minitorch_ut.cli.main import main
+from tests.helpers import ROOT, SMALL, mpiexec
+
+pytestmark = pytest.mark.usefixtures("_in_a_folder_with_text", "_without_curves")
+
+PAGES = {x.name: x for x in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+FENCE = re.compile(r"^ *(`{3,}|~{3,})([^\n]*)\n(.*?)(?:^ *\1$|\Z)", re.DOTALL | re.MULTILINE)
+PROGRAMS = "make", "minitorch-ut", "mpiexec", "python", "srun"
+# Flags that are appended to a command, by its start, to shrink its work.
+SHRINKING = {
+    "minitorch-ut train": [*SMALL, *"--batch 8 --steps 2 --final-eval-tokens 64".split()],
+    "minitorch-ut generate": "--max-tokens 8".split(),
+    # The peers are not installed.
+    "python -m benchmarks": "--workloads mlp --turns 2 --against".split(),
+}
+# A `text` block is a listing. By its start, the command whose output it is cut from.
+LISTINGS = {"LDG.E.64": "minitorch-ut inspect linear 4 2 --relu --arch sm_86 --sass"}
+
+
+def blocks(page):
+    return [(language, textwrap.dedent(body)) for _, language, body in FENCE.findall(page)]
+
+
+def blocks_in(language):
+    found = (x for path in PAGES.values() for x in blocks(path.read_text("utf-8")))
+    return [body for kind, body in found if kind == language]
+
+
+def commands(script):
+    """The words of each command, as bash expands them. It finds no program outside `PROGRAMS`."""
+    echoes = "".join(f'{x}() {{ printf "%s\\0" {x} "$@"; echo; }}\n' for x in PROGRAMS)
+    lines = output_of(["bash", "-e", "-c", f"PATH=/nowhere\n{echoes}{script}"]).splitlines()
+    return [line.split("\0")[:-1] for line in lines]
+
+
+def transcript(block):
+    """Each command of a `console` block, with the output that is shown for it."""
+    found = re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE)
+    assert found, "a console block needs a line that starts with $"
+    return found
+
+
+def output_of(command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def by_start(table, words, default):
+    return next(
+        (x for key, x in table.items() if key.split() == words[: len(key.split())]), default
+    )
+
+
+def shrunk(words):
+    return words + by_start(SHRINKING, words, [])
+
+
+def as_written(words):
+    program, *arguments = shrunk(words)
+    if program == "python":
+        output_of([sys.executable, *arguments])
+    else:
+        assert (program, main(arguments)) == ("minitorch-ut", 0)
+
+
+def without_installing(words):
+    """Make only prints its recipe, and our own programs in that are run."""
+    plain = os.environ | {"MAKEFLAGS": "", "ARGS": "", "VENV": ".venv"}
+    recipe = output_of(["make", "--dry-run", *words[1:]], cwd=ROOT, env=plain)
+    lines = re.findall(r"^\.venv/bin/(.*)", recipe, re.MULTILINE)
+    assert lines, recipe
+    for line in lines:
+        if line.startswith(("minitorch-ut", "python -m benchmarks")):
+            run(shlex.split(line))
+
+
+def as_one_rank(words):
+    run(words[words.index("minitorch-ut") :])
+
+
+def only_parsed(words):
+    with mock.patch.object(inspect, "run", return_value=0):
+        as_written(words)
+
+
+# The commands that do not run as written, and why.
+EXCEPTIONS = {
+    "make": without_installing,  # It installs packages, and `make test` is this suite.
+    "mpiexec": as_one_rank,  # It needs MPI; `make mpi` starts the ranks.
+    "srun": as_one_rank,  # It needs a cluster; Slurm's own options are not checked.
+    "minitorch-ut inspect": only_parsed,  # It needs NVRTC; `make kernels` compares its output.
+}
+
+
+def run(words):
+    by_start(EXCEPTIONS, words, as_written)(words)
+
+
+def make_stand_ins(page):
+    """The files that the commands name. A Hugging Face name is a folder, to save a download."""
+    Path("corpus").mkdir()
+    for name in ["corpus/text.txt", *re.findall(r"--data (\w+\.txt)", page)]:
+        shutil.copy("text.txt", name)
+    for name in ("openai-community/gpt2", "distilbert/distilgpt2"):
+        if name in page:
+            model = mt.models.GPT(mt.models.GPTConfig(256, 8, layers=1, heads=2, width=16))
+            mt.models.save_pretrained(model, mt.models.ByteTokenizer(), name)
+    for name in re.findall(r"--resume (runs/\w+)", page):
+        run(["minitorch-ut", "train", "--data", "text.txt", "--out", name])
+    for name in ("benchmarks", "docs", "examples"):
+        shutil.copytree(ROOT / name, name)
+
+
+def run_page(page):
+    make_stand_ins(page)
+    names = {}
+    for language, block in blocks(page):
+        if language == "python":
+            exec(block, names)
+        elif language == "sh":
+            # A batch script is submitted again, to resume.
+            for _ in range(2 if "#SBATCH" in block else 1):
+                for words in commands(block):
+                    run(words)
+        elif language == "console":
+            for command, _ in transcript(block):
+                assert command.startswith("minitorch-ut inspect"), "no test compares this output"
+                run(shlex.split(command))
+        else:
+            is_listing = language == "text" and block.startswith(tuple(LISTINGS))
+            assert is_listing, f"no test covers this block:\n{block}"
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_every_block_runs(name):
+    run_page(PAGES[name].read_text("utf-8"))
+
+
+@pytest.mark.parametrize(
+    ("page", "message"),
+    [
+        ("```\nminitorch-ut doctor\n```", "no test covers"),
+        ("- A step:\n  ~~~toml\n  key = 1\n  ~~~", "no test covers"),
+        ("```text\nsome output\n```", "no test covers"),
+        ("```console\n$ minitorch-ut --version\n0.0\n```", "no test compares"),
+        ("```sh\nls\n```", "ls: .*not found"),
+        ("```sh\nmake nothing\n```", "nothing"),
+        ("```sh\nminitorch-ut generate runs/nothing/best\n```", "minitorch-ut"),
+    ],
+)
+def test_a_block_that_is_wrong_or_uncovered_fails(page, message):
+    with pytest.raises(AssertionError, match=message):
+        run_page(page)
+
+
+@pytest.mark.mpi
+def test_mpiexec_starts_its_ranks():
+    make_stand_ins("")
+    launches = [x for block in blocks_in("sh") for x in commands(block) if x[0] == "mpiexec"]
+    assert launches
+    for _, flag, ranks, *words in launches:
+        assert (flag, words[0]) == ("-n", "minitorch-ut")
+        done = mpiexec(ranks, "-m", "minitorch_ut", *shrunk(words)[1:], "--device", "cpu")
+        assert (done.returncode, f"ranks: {ranks}," in done.stdout) == (0, True), done.stderr
+
+
+@pytest.mark.inspect
+def test_the_inspectors_output_is_real(capsys):
+    """Addressing and registers change with the compiler's version; what is compared does not."""
+
+    def printed(command):
+        as_written(shlex.split(command))
+        return capsys.readouterr().out
+
+    def work(listing):
+        return collections.Counter(re.findall(r"\b(?:LDG|STG|F[A-Z]{3,})[.\w]*(?= [R\[])", listing))
+
+    counts = re.compile(r"\b(?:FFMA|FMUL|FMNMX) \d+|(?:loaded|stored) .*")
+    for command, shown in (x for block in blocks_in("console") for x in transcript(block)):
+        assert counts.findall(printed(command)) == counts.findall(shown) != []
+    for start, command in LISTINGS.items():
+        (shown,) = (block for block in blocks_in("text") if block.startswith(start))
+        assert work(printed(command)) == work(shown)
+        assert work(shown).total() == len(shown.splitlines())
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_extras_and_make_targets_exist(name):
+    page = PAGES[name].read_text("utf-8")
+    for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", FENCE.sub("", page)):
+        target = PAGES[name].parent / (file or name)
+        assert target.exists()
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in titles]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = re.findall(r'"\.\[([\w,]+)\]"', page) + re.findall(r"`(\w+)`\sextra", page)
+    assert {x for each in extras for x in each.split(",")} <= set(project["optional-dependencies"])
+    targets = re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert set(re.findall(r"`make (\w+)", page)) <= set(targets)
+
+
+def test_the_reference_has_every_public_name():
+    spans = re.findall("`(.*?)`", PAGES["api.md"].read_text("utf-8"))
+    listed = set(re.findall(r"\w+", " ".join(spans)))
+    for module in (mt, mt.init, mt.layers, mt.models, mt.ops):
+        assert set(module.__all__) <= listed
