@@ -54,8 +54,5 @@ model.eval()
 losses = [mt.cross_entropy(model(x), y)[0].item() for x, y in map(batch, [held_out] * 20)]
 print(f"held-out loss {np.mean(losses):.3f}")
 
-sample = held_out[:CONTEXT].tolist()
-for _ in range(200):
-    logits = model(np.array([sample[-CONTEXT:]]))[0, -1].numpy()
-    sample.append(int(np.argmax(logits / 0.8 + generator.gumbel(size=256))))
-print(*map(repr, bytes(sample).decode(errors="replace").splitlines()), sep="\n")
+sample = "".join(models.generate(model, models.ByteTokenizer(), "", 200, temperature=0.8))
+print(*map(repr, sample.splitlines()), sep="\n")
