@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from minitorch_ut.backends.contract import Array, Primitives
+from minitorch_ut.backends.dtypes import DType
 from minitorch_ut.backends.layout import Layout
 
 # The op that talks to other ranks.
@@ -16,6 +17,11 @@ class Ref(NamedTuple):
 
     slot: int
     layout: Layout | None
+
+
+class Slot(NamedTuple):
+    layout: Layout
+    dtype: DType
 
 
 @dataclass
@@ -106,7 +112,10 @@ class Program:
         arguments: list[int],
         state: list[int],
         outputs: list[int],
+        slots: dict[int, Slot] | None = None,
     ) -> None:
+        # What each slot holds, for a program that was traced.
+        self.slots = slots or {}
         self.instructions = instructions = _with_early_averages(instructions)
         self.arguments, self.state, self.outputs = arguments, state, outputs
         needed_later = {*arguments, *state, *outputs}

@@ -8,7 +8,7 @@ from minitorch_ut.backends.composite.base import COARSE_OPS, Arrays, Method
 from minitorch_ut.backends.composite.batch_norm import BatchNormOps
 from minitorch_ut.backends.composite.chains import ChainOps
 from minitorch_ut.backends.composite.losses import LossOps
-from minitorch_ut.backends.composite.normalization import NormalizationOps
+from minitorch_ut.backends.composite.merged import MergedOps
 from minitorch_ut.backends.composite.optimizers import OptimizerOps
 from minitorch_ut.backends.composite.ordering import OrderingOps
 from minitorch_ut.backends.composite.positions import PositionOps
@@ -22,7 +22,7 @@ class Backend(
     BatchNormOps,
     ChainOps,
     LossOps,
-    NormalizationOps,
+    MergedOps,
     OptimizerOps,
     OrderingOps,
     PositionOps,

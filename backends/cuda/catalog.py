@@ -29,6 +29,8 @@ PATTERNS = {
         "elementwise<op_copy, 1, double, T, double, Number, Number>",
         "elementwise<op_where, 2, float, T, bool, T, Number>",
         "elementwise<op_invert, 1, bool, bool, bool, Number, Number>",
+        "elementwise_by_packs<op_add, 2, float, T, T, T, Number>",
+        "elementwise_by_packs<op_where, 1, double, i64, bool, double, Number>",
     ],
     "embedding.cu": [
         "gather<short, 8, int>",
@@ -36,6 +38,16 @@ PATTERNS = {
         "scatter_add<float, T, int>",
         "scatter_add<double, double, i64>",
         "scatter_add_in_order<float, T, int>",
+    ],
+    "hopper_attention.cu": [
+        f"{name}<{drops}>"
+        for name in ("attention", "query_gradients", "key_gradients")
+        for drops in (0, 1)
+    ],
+    "hopper_dense.cu": [
+        f"{name}<{kind}>"
+        for name in ("linear_activation", "linear_activation_backward")
+        for kind in ("gelu, 2", "relu, 1")
     ],
     "losses.cu": [
         "count_targets<int>",
@@ -48,7 +60,8 @@ PATTERNS = {
         f"{name}<T, {shape}>"
         for name in ("layer_norm", "layer_norm_backward")
         for shape in ("768, P, 32, 1", "5, 1, 32, 0", "1024, P, 32, 1", "8192, P, 256, 1")
-    ],
+    ]
+    + ["layer_norm_backward<T, 768, P, 32, 1, 1>"],
     "optimizers.cu": ["square_sums", "begin_step", "sgd", "adamw"],
     "pooling.cu": [f"{x}<T, {pack}>" for x in ("pooling", "pooling_backward") for pack in "P1"],
     "positions.cu": [
@@ -102,5 +115,8 @@ def instances() -> list[tuple[str, str]]:
 
 
 def runs_on(file: str, arch: str) -> bool:
-    """Tensor cores take bfloat16 from sm_80 on."""
-    return file != "chain_mma.cu" or int(re.sub(r"\D", "", arch)) >= 80
+    """Tensor cores take bfloat16 from sm_80 on. Only Hopper has its own instructions."""
+    capability = int(re.sub(r"\D", "", arch))
+    if file.startswith("hopper"):
+        return capability == 90
+    return file != "chain_mma.cu" or capability >= 80

@@ -81,7 +81,9 @@ def compile_kernel(
 
     try:
         _call(nvrtc.nvrtcAddNameExpression, program, instance.encode())
-        options = ["--std=c++17", "-default-device", f"--gpu-architecture={arch}", *flags]
+        # Hopper's own instructions need the suffix.
+        target = "sm_90a" if arch == "sm_90" else arch
+        options = ["--std=c++17", "-default-device", f"--gpu-architecture={target}", *flags]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [x.encode() for x in options])
         log = result("ProgramLog")[:-1].decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:

@@ -6,6 +6,7 @@ cuBLASLt is column-major, so the row-major `out = a @ b` is given to it as `out.
 import functools
 import itertools
 import weakref
+from ctypes import addressof, c_int32, c_int64, c_uint32, c_uint64, sizeof
 from typing import Any, NamedTuple
 
 import cupy
@@ -15,7 +16,7 @@ from nvmath.bindings import cublasLt as lt  # noqa: N813
 from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.cuda.launch import address
 from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType
-from minitorch_ut.backends.layout import leading_dimension, merge_axes
+from minitorch_ut.backends.layout import Shape, leading_dimension, merge_axes
 from minitorch_ut.backends.settings import settings
 from minitorch_ut.errors import DeviceError
 
@@ -24,6 +25,8 @@ WORKSPACE_BYTES = 32 << 20
 DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, BFLOAT16: 14}
 COMPUTE_32F, COMPUTE_64F, COMPUTE_TF32 = 68, 70, 77
 FULL_ALIGNMENT = 256
+# The library launches one grid layer for each matrix of a batch.
+MAX_BATCH = 65535
 
 # By activation, and whether there is a bias. GELU also stores its input, for backward.
 EPILOGUES = {
@@ -59,22 +62,53 @@ class Problem(NamedTuple):
     allow_tf32: bool
 
 
-def _describe(x: Array, batch_stride: int, offsets: int) -> Matrix:
-    """`offsets` has a bit set for each that may be set in the address of one of its matrices."""
-    shape, strides = x.shape[-2:], tuple(step // x.itemsize for step in x.strides[-2:])
+class Operand(NamedTuple):
+    """All that a plan depends on. Strides count bytes, and `start` is the address's low bits."""
+
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    start: int
+
+
+@functools.lru_cache(maxsize=4096)
+def _split(
+    operands: tuple[tuple[Any, ...], ...], epilogue: int, allow_tf32: bool
+) -> list[tuple[Problem, list[int]]]:
+    """The library's calls for a, b and out, each with the offsets of its three matrices."""
+    arrays = [Operand(*x) for x in operands]
+    lengths, strides = merge_axes(arrays[2].shape[:-2], [x.strides[:-2] for x in arrays])
+    # The library steps along one batch axis: the longest. The others are a loop.
+    inner = lengths.index(max(lengths))
+    a, b, out = (_describe(x, steps, inner) for x, steps in zip(arrays, strides, strict=True))
+    starts = [range(0, n, MAX_BATCH if i == inner else 1) for i, n in enumerate(lengths)]
+    return [
+        (
+            Problem(a, b, out, min(MAX_BATCH, lengths[inner] - index[inner]), epilogue, allow_tf32),
+            [sum(map(int.__mul__, index, steps)) for steps in strides],
+        )
+        for index in itertools.product(*starts)
+    ]
+
+
+def _describe(x: Operand, batch_strides: Shape, inner: int) -> Matrix:
+    size = x.dtype.itemsize
+    shape, strides = x.shape[-2:], tuple(step // size for step in x.strides[-2:])
     pitch = leading_dimension(shape, strides)
     transposed = pitch is None
     if pitch is None:
         shape = shape[::-1]
         pitch = leading_dimension(shape, strides[::-1])
         assert pitch is not None
-    offsets |= FULL_ALIGNMENT | (pitch | batch_stride) * x.itemsize
+    # It has a bit set for each that may be set in the address of one of its rows.
+    offsets = functools.reduce(int.__or__, batch_strides, x.start | FULL_ALIGNMENT | pitch * size)
+    batch_stride = batch_strides[inner] // size
     return Matrix(x.dtype, shape[0], shape[1], pitch, transposed, batch_stride, offsets & -offsets)
 
 
-def _set(setter: Any, target: int, attribute: int, value: int, dtype: Any) -> None:
-    boxed = np.array([value], dtype)
-    setter(target, attribute, boxed.ctypes.data, boxed.nbytes)
+def _set(setter: Any, target: int, attribute: int, value: int, kind: Any) -> None:
+    boxed = kind(value)
+    setter(target, attribute, addressof(boxed), sizeof(boxed))
 
 
 class Plan:
@@ -93,11 +127,11 @@ class Plan:
         self.operation = lt.matmul_desc_create(compute, DATA_TYPES[scale_dtype])
         weakref.finalize(self, lt.matmul_desc_destroy, self.operation)
         describe = functools.partial(_set, lt.matmul_desc_set_attribute, self.operation)
-        describe(lt.MatmulDescAttribute.TRANSA, problem.b.transposed, np.int32)
-        describe(lt.MatmulDescAttribute.TRANSB, problem.a.transposed, np.int32)
-        describe(lt.MatmulDescAttribute.EPILOGUE, problem.epilogue, np.uint32)
+        describe(lt.MatmulDescAttribute.TRANSA, problem.b.transposed, c_int32)
+        describe(lt.MatmulDescAttribute.TRANSB, problem.a.transposed, c_int32)
+        describe(lt.MatmulDescAttribute.EPILOGUE, problem.epilogue, c_uint32)
         if lt.MatmulDescAttribute.EPILOGUE_AUX_POINTER in pointers:
-            describe(lt.MatmulDescAttribute.EPILOGUE_AUX_LD, problem.out.columns, np.int64)
+            describe(lt.MatmulDescAttribute.EPILOGUE_AUX_LD, problem.out.columns, c_int64)
         self.point(pointers)
         self.a, self.b, self.out = (self._layout(x, problem.batch) for x in problem[:3])
         self.choice = self._choose(problem)
@@ -106,15 +140,15 @@ class Plan:
 
     def point(self, pointers: dict[int, int]) -> None:
         for attribute, pointer in pointers.items():
-            _set(lt.matmul_desc_set_attribute, self.operation, attribute, pointer, np.uint64)
+            _set(lt.matmul_desc_set_attribute, self.operation, attribute, pointer, c_uint64)
 
     def _layout(self, x: Matrix, batch: int) -> int:
         layout: int = lt.matrix_layout_create(DATA_TYPES[x.dtype], x.columns, x.rows, x.pitch)
         weakref.finalize(self, lt.matrix_layout_destroy, layout)
         if batch > 1:
             describe = functools.partial(_set, lt.matrix_layout_set_attribute, layout)
-            describe(lt.MatrixLayoutAttribute.BATCH_COUNT, batch, np.int32)
-            describe(lt.MatrixLayoutAttribute.STRIDED_BATCH_OFFSET, x.batch_stride, np.int64)
+            describe(lt.MatrixLayoutAttribute.BATCH_COUNT, batch, c_int32)
+            describe(lt.MatrixLayoutAttribute.STRIDED_BATCH_OFFSET, x.batch_stride, c_int64)
         return layout
 
     def _choose(self, problem: Problem) -> Any:
@@ -122,13 +156,13 @@ class Plan:
         preference, wish = lt.matmul_preference_create(), lt.MatmulPreferenceAttribute
         prefer = functools.partial(_set, lt.matmul_preference_set_attribute, preference)
         try:
-            prefer(wish.MAX_WORKSPACE_BYTES, WORKSPACE_BYTES, np.uint64)
+            prefer(wish.MAX_WORKSPACE_BYTES, WORKSPACE_BYTES, c_uint64)
             # Left to itself, split-k may add its parts in bfloat16.
-            prefer(wish.REDUCTION_SCHEME_MASK, lt.ReductionScheme.COMPUTE_TYPE, np.uint32)
-            prefer(wish.MIN_ALIGNMENT_A_BYTES, problem.b.alignment, np.uint32)
-            prefer(wish.MIN_ALIGNMENT_B_BYTES, problem.a.alignment, np.uint32)
-            prefer(wish.MIN_ALIGNMENT_C_BYTES, problem.out.alignment, np.uint32)
-            prefer(wish.MIN_ALIGNMENT_D_BYTES, problem.out.alignment, np.uint32)
+            prefer(wish.REDUCTION_SCHEME_MASK, lt.ReductionScheme.COMPUTE_TYPE, c_uint32)
+            prefer(wish.MIN_ALIGNMENT_A_BYTES, problem.b.alignment, c_uint32)
+            prefer(wish.MIN_ALIGNMENT_B_BYTES, problem.a.alignment, c_uint32)
+            prefer(wish.MIN_ALIGNMENT_C_BYTES, problem.out.alignment, c_uint32)
+            prefer(wish.MIN_ALIGNMENT_D_BYTES, problem.out.alignment, c_uint32)
             lt.matmul_algo_get_heuristic(
                 self.handle, self.operation, self.b, self.a, self.out, self.out,
                 preference, 1, choice.ctypes.data, found.ctypes.data,
@@ -141,8 +175,7 @@ class Plan:
             raise NoAlgorithm(f"cuBLASLt has no kernel for {problem}")
         return choice
 
-    def run(self, addresses: list[int], addend: int) -> None:
-        a, b, out = addresses
+    def run(self, a: int, b: int, out: int, addend: int) -> None:
         # From the pool each time: streams and graphs then never share one.
         workspace = cupy.cuda.alloc(self.workspace_bytes)
         lt.matmul(
@@ -154,8 +187,6 @@ class Plan:
 
 class Cublas:
     MAX_PLANS = 1024
-    # The library launches one grid layer for each matrix of a batch.
-    MAX_BATCH = 65535
 
     def __init__(self) -> None:
         self.handle = lt.create()
@@ -174,16 +205,6 @@ class Cublas:
 
         `a` and `b` are row-major or column-major. `out` is row-major, and `addend` lies as it does.
         """
-        operands = a, b, out
-        lengths, strides = merge_axes(out.shape[:-2], [x.strides[:-2] for x in operands])
-        # The library steps along one batch axis: the longest. The others are a loop.
-        inner = lengths.index(max(lengths))
-        matrices = []
-        for x, steps in zip(operands, strides, strict=True):
-            offsets = functools.reduce(int.__or__, steps, address(x))
-            offsets |= address(addend) if x is out else 0
-            matrices.append(_describe(x, steps[inner] // x.itemsize, offsets))
-
         pointers = {}
         if bias is not None:
             pointers[lt.MatmulDescAttribute.BIAS_POINTER] = address(bias)
@@ -191,17 +212,15 @@ class Cublas:
             pointers[lt.MatmulDescAttribute.EPILOGUE_AUX_POINTER] = address(gelu_input)
         epilogue = EPILOGUES[None if gelu_input is None else "gelu", bias is not None]
 
-        starts = [range(0, n, self.MAX_BATCH if i == inner else 1) for i, n in enumerate(lengths)]
-        for index in itertools.product(*starts):
-            batch = min(self.MAX_BATCH, lengths[inner] - index[inner])
-            problem = Problem(
-                matrices[0], matrices[1], matrices[2], batch, epilogue, settings.allow_tf32
-            )
-            addresses = [
-                address(x) + sum(map(int.__mul__, index, steps))
-                for x, steps in zip(operands, strides, strict=True)
-            ]
-            self._plan(problem, pointers).run(addresses, address(addend))
+        left, right, target, added = address(a), address(b), address(out), address(addend)
+        operands = (
+            (a.dtype, a.shape, a.strides, left % FULL_ALIGNMENT),
+            (b.dtype, b.shape, b.strides, right % FULL_ALIGNMENT),
+            (out.dtype, out.shape, out.strides, (target | added) % FULL_ALIGNMENT),
+        )
+        for problem, offsets in _split(operands, epilogue, settings.allow_tf32):
+            addresses = left + offsets[0], right + offsets[1], target + offsets[2]
+            self._plan(problem, pointers).run(*addresses, added)
 
     def _plan(self, problem: Problem, pointers: dict[int, int]) -> Plan:
         if (plan := self._plans.get(problem)) is None:

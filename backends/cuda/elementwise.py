@@ -1,6 +1,7 @@
 """Describes strided operands to `kernels/elementwise.cu`."""
 
 import functools
+import math
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -34,6 +35,11 @@ def _padded(values: Shape) -> Shape:
     return values + (0,) * (MAX_AXES - len(values))
 
 
+def _moves_by_packs(x: Array, shape: Shape, strides: Shape) -> bool:
+    starts = address(x) // x.itemsize, shape[0], *strides[1:]
+    return strides[0] == 0 or (strides[0] == 1 and math.gcd(*starts) % PER_THREAD == 0)
+
+
 def launch_elementwise(
     launch: Launcher, out: Array, op: str, operands: Sequence[Any], dtype: DType
 ) -> None:
@@ -60,8 +66,13 @@ def launch_elementwise(
         fields += (address(x) if array else 0, *_padded(steps), *number)
     packed = OPERANDS.pack(*fields, *_padded(shape), out.size)
     types = [x.dtype if array else "Number" for x, array in zip(everything, is_array, strict=True)]
+    by_packs = strides[0][0] == 1 and all(
+        _moves_by_packs(x, shape, steps)
+        for x, array, steps in zip(everything, is_array, strides, strict=True)
+        if array
+    )
     launch(
-        "elementwise.elementwise",
+        "elementwise.elementwise_by_packs" if by_packs else "elementwise.elementwise",
         (f"op_{op}", len(shape), arithmetic_dtype(dtype), *types),
         blocks_for(out.size, BLOCK * PER_THREAD),
         [np.frombuffer(packed, f"V{OPERANDS.size}")],

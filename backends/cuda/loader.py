@@ -13,7 +13,8 @@ from minitorch_ut.errors import DeviceError, NoSuchHardware
 MODULES = {"cupy": "CuPy", "nvmath": "nvmath-python", "cudnn": "nvidia-cudnn-frontend"}
 
 
-def _driver() -> ctypes.CDLL:
+@functools.cache
+def driver_library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
@@ -23,8 +24,8 @@ def default_index() -> int:
     count = ctypes.c_int(0)
     if launcher.local_rank():
         with contextlib.suppress(OSError):
-            _driver().cuInit(0)
-            _driver().cuDeviceGetCount(ctypes.byref(count))
+            driver_library().cuInit(0)
+            driver_library().cuDeviceGetCount(ctypes.byref(count))
     return launcher.local_rank() % max(count.value, 1)
 
 
@@ -39,7 +40,7 @@ def open_device(index: int) -> Backend:
         return kind(f"device {device!r} is not available: {reason}")
 
     try:
-        driver = _driver()
+        driver = driver_library()
     except OSError:
         raise unavailable(
             "no NVIDIA driver was found; with an NVIDIA GPU, install its driver and "

@@ -20,6 +20,7 @@ from minitorch_ut.backends.cuda.launch import Launcher, blocks_for, pack_size
 from minitorch_ut.backends.cuda.loader import name_of
 from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, DType, arithmetic_dtype
 from minitorch_ut.backends.layout import Layout, Shape
+from minitorch_ut.backends.merging import merged
 from minitorch_ut.backends.program import Program
 from minitorch_ut.backends.settings import settings
 from minitorch_ut.backends.strided import StridedBackend
@@ -95,7 +96,10 @@ class CupyBackend(StridedBackend):
     def compile(self, program: Program, arguments: list[Array], state: list[Array]) -> Replay:
         # The graph has memory of its own, so what its first run left in the pool would lie idle.
         cupy.get_default_memory_pool().free_all_blocks()
-        graph = Graph(self, program, arguments, state)
+        # Merged ops round differently, and a replay must give the first call's bits in that mode.
+        graph = Graph(
+            self, program if settings.deterministic else merged(program), arguments, state
+        )
         self._graphs.add(graph)
         return graph
 
@@ -172,7 +176,8 @@ class CupyBackend(StridedBackend):
     def empty_rows(self, rows: int, width: int, dtype: DType) -> Array:
         """A matrix whose rows, if they are long and ragged like GPT-2's logits, start aligned."""
         pitch = blocks_for(width, ROW_PADDING) * ROW_PADDING if _is_ragged(width) else width
-        return self.empty((rows, pitch), dtype)[:, :width]
+        padded = self.empty((rows, pitch), dtype)
+        return padded if pitch == width else padded[:, :width]
 
     def multiply(self, out: Array, a: Array, b: Array, addend: Array | None = None) -> None:
         """`out = a @ b + addend`.

@@ -98,7 +98,9 @@ class Graph:
         self.returned = _map_leaves(stand_in, returned)
         self.backend, self.checks = trace.backend, trace.checks
         self.state, self.written = list(trace.state.values()), set(trace.written.values())
-        self.program = Program(trace.instructions, trace.arguments, list(trace.state), outputs)
+        self.program = Program(
+            trace.instructions, trace.arguments, list(trace.state), outputs, trace.slots
+        )
         self.replay: Replay | None = None
 
     def run(self, arguments: list[Array]) -> Any:

@@ -12,7 +12,10 @@ tick = itertools.count().__next__
 class Storage:
     """One native array. Views share the holder, so a back end may replace the array on a write."""
 
-    __slots__ = ("array", "backend", "dtype", "layout", "master", "serial", "weak", "written_at")
+    __slots__ = (
+        "activation_of", "array", "backend", "dtype", "layout", "master", "serial", "weak",
+        "written_at",
+    )  # fmt: skip
 
     def __init__(self, backend: Backend, array: Array, weak: bool = False) -> None:
         self.backend = backend
@@ -24,3 +27,5 @@ class Storage:
         self.master: Storage | None = None
         # A host value (a NumPy array, or a captured float): it takes the float dtype it meets.
         self.weak = weak
+        # An activation's input and kind, from which a Linear's backward can make this again.
+        self.activation_of: tuple[Storage, str] | None = None

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from minitorch_ut.backends.composite import Backend
-from minitorch_ut.backends.program import Instruction
+from minitorch_ut.backends.program import Instruction, Slot
 from minitorch_ut.core.storage import Storage, tick
 from minitorch_ut.errors import CaptureError
 
@@ -20,6 +20,7 @@ class Trace:
         # Serial numbers, not storages: holding temporaries would keep their memory from the pool.
         self.arguments: list[int] = []
         self.temporaries: set[int] = set()
+        self.slots: dict[int, Slot] = {}
         # What existed before the call and is used by it.
         self.state: dict[int, Storage] = {}
         self.written: dict[int, Storage] = {}
@@ -34,6 +35,7 @@ class Trace:
                 f"a captured function runs on one device, {self.backend.device}, but this one "
                 f"uses a tensor on {storage.backend.device}; pass device= where it is made"
             )
+        self.slots[storage.serial] = Slot(storage.layout, storage.dtype)
         if storage.serial not in self.temporaries and storage.serial not in self.arguments:
             self.state[storage.serial] = storage
 

@@ -25,7 +25,7 @@ def test_over_two_to_the_31_elements(cuda):
 def test_attention_reaches_cudnn(cuda, options):
     if get_backend(cuda).capability < 80:
         pytest.skip("cuDNN's attention needs sm_80")
-    x = ops.randn((1, 2, 128, 64), "bfloat16", cuda)
+    x = ops.randn((1, 2, 128, 96), "bfloat16", cuda)
     assert ops.attention(x, x, x, **options)[1].memo.shape == (1, 2, 128, 1)
 
 

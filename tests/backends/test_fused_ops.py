@@ -120,6 +120,18 @@ def layer_norm_backward(make, shape, extras, centres=True):
     return (*inputs, stats, centres, residual, *buffers), buffers
 
 
+def layer_norm_backward_and_sum(make, shape, extras):
+    inputs, buffers = layer_norm_backward(make, shape, extras)
+    total = make.buffer(shape[1])
+    return (list(inputs), total), [*buffers, total]
+
+
+def matmul_and_activation_backward(make, shape, kind, extras):
+    total = make.buffer(shape[1]) if extras else None
+    factors = make.values(shape[0], 24) / 4, make.values(shape[1], 24).T
+    return (*factors, make.values(*shape) * 4, kind, extras, total), [total]
+
+
 def rotary(make, shape, start, direction):
     turns, first = make.buffer(32, shape[3]), None if start is None else make.exact(start)
     return (make.values(*shape), turns, first, max(shape[2] - 1, 1), direction), []
@@ -305,6 +317,8 @@ CASES = [
     *[(layer_norm, shape, flag) for shape in MATRICES for flag in (False, True)],
     *[(layer_norm_backward, shape, flag) for shape in [*MATRICES, (2500, 8)] for flag in (0, 1)],
     *[(op, shape, 1, False) for op in (layer_norm, layer_norm_backward) for shape in MATRICES],
+    *[(layer_norm_backward_and_sum, shape, flag) for shape in MATRICES[1:] for flag in (0, 1)],
+    *[(matmul_and_activation_backward, (37, 64), "gelu", flag) for flag in (False, True)],
     *[(op, shape) for op in (swiglu, swiglu_backward) for shape in MATRICES[:5]],
     *[
         (rotary, shape, *rest)
@@ -398,7 +412,11 @@ def test_fused_attention_matches_its_twin(device, dtype, length, width, causal, 
     def run():
         out, memo = dispatch.run("attention", q, k, v, None, None, options)
         saved = q, k, v, out.swapaxes(1, 2), memo, None, None, options
-        return out, dispatch.run("attention_backward", grad, *saved, True)
+        total = make.exact(np.ones(packed.size // 2 // length), make.wide)
+        inputs = [grad, *saved, True]
+        summed = dispatch.run("attention_backward_and_sum", inputs, total, updates=[total])
+        assert_close(total, 1 + summed.numpy().sum((0, 1), float).ravel(), make.wide)
+        return out, summed, dispatch.run("attention_backward", *inputs)
 
     fused = run()
     unfuse(replace_op, get_backend(device))
@@ -406,7 +424,8 @@ def test_fused_attention_matches_its_twin(device, dtype, length, width, causal, 
 
 
 def test_every_coarse_op_is_covered_and_keeps_its_signature(device):
-    tested = {case[0].__name__ for case in CASES} | {"attention", "attention_backward"}
+    tested = {case[0].__name__ for case in CASES}
+    tested |= {"attention", "attention_backward", "attention_backward_and_sum"}
     assert tested == set(COARSE_OPS)
     backend = get_backend(device)
     for op in COARSE_OPS:

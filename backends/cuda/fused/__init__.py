@@ -6,7 +6,7 @@ A method's docstring says what its kernel takes; `minitorch-ut doctor` prints it
 from minitorch_ut.backends.cuda.fused.attention import AttentionOps
 from minitorch_ut.backends.cuda.fused.batch_norm import BatchNormOps
 from minitorch_ut.backends.cuda.fused.chains import ChainOps
-from minitorch_ut.backends.cuda.fused.dense import DenseOps
+from minitorch_ut.backends.cuda.fused.hopper_dense import HopperDenseOps
 from minitorch_ut.backends.cuda.fused.losses import LossOps
 from minitorch_ut.backends.cuda.fused.normalization import NormalizationOps
 from minitorch_ut.backends.cuda.fused.optimizers import OptimizerOps
@@ -21,7 +21,7 @@ class CudaBackend(
     AttentionOps,
     BatchNormOps,
     ChainOps,
-    DenseOps,
+    HopperDenseOps,
     LossOps,
     NormalizationOps,
     OptimizerOps,

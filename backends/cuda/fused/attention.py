@@ -1,15 +1,23 @@
-"""Softmax, and attention by cuDNN. What cuDNN cannot take runs as batched matmuls and softmax."""
+"""Softmax, and attention: by our kernels for Hopper, else by cuDNN, else as matmuls and softmax.
+
+The memo says which forward ran. Ours has three axes, cuDNN's is float32 with four, and the last
+keeps its weights.
+"""
 
 import math
 import struct
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from minitorch_ut.backends.composite import Arrays
 from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.cuda.cudnn_attention import attend
-from minitorch_ut.backends.cuda.fused.base import FusedOps, has_kernel
+from minitorch_ut.backends.cuda.fused.base import FusedOps, can_add_into, has_kernel
+from minitorch_ut.backends.cuda.hopper_attention import Attention, takes
 from minitorch_ut.backends.cuda.launch import BLOCK, WARP, address, blocks_for
+from minitorch_ut.backends.cuda.tensor_maps import has_aligned_rows
 from minitorch_ut.backends.dtypes import BFLOAT16, BOOL, FLOAT32, DType
 from minitorch_ut.backends.options import AttentionOptions
 from minitorch_ut.backends.settings import settings
@@ -81,10 +89,7 @@ class AttentionOps(FusedOps):
         )
 
     def _aligned(self, x: Array) -> Array:
-        """cuDNN reads 16 bytes at a time along the last axis."""
-        steps = [step for step, n in zip(x.strides[:3], x.shape, strict=False) if n > 1]
-        usable = x.strides[3] == x.itemsize and all(step > 0 and step % 16 == 0 for step in steps)
-        return x if usable and address(x) % 16 == 0 else self.copy(x, x.dtype)
+        return x if has_aligned_rows(x) else self.copy(x, x.dtype)
 
     def _bias(
         self, q: Array, k: Array, allow: Array | None, options: AttentionOptions
@@ -118,11 +123,14 @@ class AttentionOps(FusedOps):
         key: Array | None,
         options: AttentionOptions,
     ) -> Arrays:
-        """bfloat16 by cuDNN, head width 8n up to 128"""
-        if not self.suits_cudnn(q, k, v, allow, options):
+        """bfloat16, head width 8n up to 128"""
+        is_own = self.capability == 90 and allow is None and takes(q, k, v, options)
+        if not (is_own or self.suits_cudnn(q, k, v, allow, options)):
             return super().attention(q, k, v, allow, key, options)
         batch, heads, length, width = q.shape
         out = self.empty((batch, length, heads, width), BFLOAT16)
+        if is_own:
+            return out, self._own_attention(q, k, v, key, options).forward(out.swapaxes(1, 2))
         stats = self.empty((batch, heads, length, 1), FLOAT32)
         bias, sees, options = self._bias(q, k, allow, options)
         arrays = *map(self._aligned, (q, k, v)), out.swapaxes(1, 2), stats
@@ -142,14 +150,36 @@ class AttentionOps(FusedOps):
         options: AttentionOptions,
         joined: bool,
     ) -> Arrays:
-        """bfloat16 by cuDNN, head width 8n up to 128"""
-        # The memo says which forward ran: cuDNN's has float32 statistics, the other's its weights.
+        """bfloat16, head width 8n up to 128"""
         if memo is None or memo.dtype == q.dtype:
             return super().attention_backward(grad, q, k, v, out, memo, allow, key, options, joined)
+        if memo.ndim == 3:
+            return self._own_backward((grad, q, k, v, out, memo, allow, key, options, joined), None)
         results, grads = self._empty_attention_grads(q, k, v, joined)
         bias, sees, options = self._bias(q, k, allow, options)
         grad = self._zero_unless(sees, grad.swapaxes(1, 2)).swapaxes(1, 2)
         arrays = *map(self._aligned, (q, k, v)), out, memo, self._aligned(grad), *grads
         quicker = self.capability == 90 and k.shape[2] <= SHORT_CONTEXT
         attend(self.cudnn, arrays, bias, key, options, settings.deterministic or quicker)
+        return results
+
+    def attention_backward_and_sum(self, inputs: list[Any], total: Array) -> Arrays:
+        """bfloat16 on sm_90, head width 8n up to 64"""
+        memo = inputs[5]
+        if memo is None or memo.ndim != 3 or not can_add_into(total) or settings.deterministic:
+            return super().attention_backward_and_sum(inputs, total)
+        return *self._own_backward(inputs, total), None
+
+    def _own_attention(
+        self, q: Array, k: Array, v: Array, key: Array | None, options: AttentionOptions
+    ) -> Attention:
+        return Attention(self.launch, [self._aligned(x) for x in (q, k, v)], key, options)
+
+    def _own_backward(self, inputs: Sequence[Any], total: Array | None) -> Arrays:
+        grad, q, k, v, out, memo, _, key, options, joined = inputs
+        results, grads = self._empty_attention_grads(q, k, v, joined)
+        starts = 0, q.shape[1] * q.shape[3], (q.shape[1] + k.shape[1]) * q.shape[3]
+        totals = [None if total is None else total[start:] for start in starts]
+        attention = self._own_attention(q, k, v, key, options)
+        attention.backward(self._aligned(grad), out, memo, grads, totals)
         return results

@@ -1,5 +1,6 @@
 """LayerNorm and RMSNorm."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from minitorch_ut.backends.composite import Arrays
@@ -10,6 +11,7 @@ from minitorch_ut.backends.dtypes import FLOAT32
 
 # A row lives in registers, at most this many elements to a thread.
 PER_THREAD = 32
+MAX_BLOCKS_EACH = 2
 
 
 def _fits(x: Array) -> bool:
@@ -54,14 +56,36 @@ class NormalizationOps(FusedOps):
             return super().layer_norm_backward(
                 grad, x, weight, stats, centres, residual_grad, weight_grad, bias_grad
             )
-        grad, x, weight, residual_grad = map(self.pack_optional, (grad, x, weight, residual_grad))
+        inputs = grad, x, weight, stats, centres, residual_grad
+        return self._launch_norm_backward(inputs, weight_grad, bias_grad, None), None, None
+
+    def layer_norm_backward_and_sum(self, inputs: list[Any], total: Array) -> Arrays:
+        """float32, bfloat16, up to 8192 wide"""
+        *read, weight_grad, bias_grad = inputs
+        if not (_fits(read[1]) and can_add_into(weight_grad, bias_grad, total)):
+            return super().layer_norm_backward_and_sum(inputs, total)
+        return self._launch_norm_backward(read, weight_grad, bias_grad, total), None, None, None
+
+    def _launch_norm_backward(self, inputs: Sequence[Any], *totals: Array | None) -> Array:
+        """`totals` get the weight's gradient, the bias's, and the result's rows."""
+        grad, x, weight, stats, centres, residual_grad = inputs
+        grad, x, weight = map(self.pack, (grad, x, weight))
+        residual_grad = self.pack_optional(residual_grad)
         dx = self.empty(x.shape, x.dtype)
         template, grid = _shape_kernel(centres, x, grad, weight, residual_grad)
-        grid = min(grid, 2 * self.processors)
+        kernel, template = (
+            "normalization.layer_norm_backward",
+            (*template, int(totals[2] is not None)),
+        )
+        # Each block ends by adding to the totals, so there are no more than can run at once.
+        at_once = min(self.launch.blocks_at_once(kernel, template, BLOCK, 0), MAX_BLOCKS_EACH)
+        grid = min(grid, at_once * self.processors)
         with (
-            self.column_sums(weight_grad, grid) as weight_sums,
-            self.column_sums(bias_grad, grid) as bias_sums,
+            self.column_sums(totals[0], grid) as weight_sums,
+            self.column_sums(totals[1], grid) as bias_sums,
+            self.column_sums(totals[2], grid) as dx_sums,
         ):
-            args = weight_sums, bias_sums, dx, grad, x, weight, stats, residual_grad, len(x)
-            self.launch("normalization.layer_norm_backward", template, grid, args)
-        return dx, None, None
+            sums = weight_sums, bias_sums, dx_sums
+            args = *sums, dx, grad, x, weight, stats, residual_grad, len(x)
+            self.launch(kernel, template, grid, args)
+        return dx

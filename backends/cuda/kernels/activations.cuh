@@ -79,18 +79,15 @@ struct gelu {
   static constexpr float SCALE = 0.7978845608f, CUBIC = 0.044715f;
 
   template <typename T>
-  __device__ static float gate(float x) {
-    return 0.5f + 0.5f * tanh_for<T>(x * (SCALE + SCALE * CUBIC * x * x));
-  }
+  __device__ static float swing(float x) { return tanh_for<T>(x * (SCALE + SCALE * CUBIC * (x * x))); }
 
   template <typename T>
-  __device__ static float forward(float x) { return x * gate<T>(x); }
+  __device__ static float forward(float x) { return x * (0.5f + 0.5f * swing<T>(x)); }
 
   template <typename T>
   __device__ static float backward(float grad, float x) {
-    const float open = gate<T>(x);
-    const float slope = open * (1 - open) * (2 * SCALE + 6 * SCALE * CUBIC * x * x);
-    return grad * (open + x * slope);
+    const float t = swing<T>(x), slope = (1 - t * t) * (SCALE / 2 + 1.5f * SCALE * CUBIC * (x * x));
+    return grad * (0.5f + 0.5f * t + x * slope);
   }
 };
 

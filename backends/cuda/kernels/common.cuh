@@ -47,6 +47,15 @@ struct alignas(sizeof(T) * N) Pack {
   __device__ float operator[](int i) const { return float(values[i]); }
   __device__ void set(int i, float value) { values[i] = T(value); }
   __device__ void store(T* address) const { *reinterpret_cast<Pack*>(address) = *this; }
+
+  // For a result too large for the cache, where it would push out what is still needed.
+  __device__ void store_past_cache(T* address) const {
+    if constexpr (sizeof(Pack) == 16) {
+      __stcs(reinterpret_cast<int4*>(address), *reinterpret_cast<const int4*>(this));
+    } else {
+      store(address);
+    }
+  }
 };
 
 template <int N, typename T>

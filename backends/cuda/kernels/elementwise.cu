@@ -132,6 +132,22 @@ struct Position {
       return is_real<T> ? T(operand.real) : T(operand.integer);
     }
   }
+
+  // This element and its next neighbours, along an innermost stride of 1 or 0.
+  template <typename T, typename Stored>
+  __device__ Pack<T, PER_THREAD> read_neighbours(const Operand& operand) const {
+    Pack<T, PER_THREAD> found;
+    if constexpr (is_array<Stored>) {
+      if (operand.strides[0] != 0) {
+        const auto stored = load<PER_THREAD>(&in<Stored>(operand));
+#pragma unroll
+        for (int i = 0; i < PER_THREAD; ++i) found.values[i] = T(stored.values[i]);
+        return found;
+      }
+    }
+    for (T& value : found.values) value = read<T, Stored>(operand);
+    return found;
+  }
 };
 
 // Computes in T. All loads come before any store, so that they are in flight together.
@@ -151,4 +167,19 @@ __global__ void __launch_bounds__(BLOCK) elementwise(const __grid_constant__ Ope
       Position<AXES>(first + i * BLOCK, all).template in<Out>(all.out) = results[i];
     }
   }
+}
+
+// The same, for operands whose rows can be moved PER_THREAD neighbours at a time.
+template <typename Op, int AXES, typename T, typename Out, typename A, typename B, typename C>
+__global__ void __launch_bounds__(BLOCK) elementwise_by_packs(const __grid_constant__ Operands all) {
+  if (global_thread() * PER_THREAD >= all.size) return;
+  const Position<AXES> at(global_thread() * PER_THREAD, all);
+  const auto a = at.template read_neighbours<T, A>(all.a), b = at.template read_neighbours<T, B>(all.b),
+             c = at.template read_neighbours<T, C>(all.c);
+  Pack<Out, PER_THREAD> results;
+#pragma unroll
+  for (int i = 0; i < PER_THREAD; ++i) {
+    results.values[i] = Out(Op::apply(a.values[i], b.values[i], c.values[i]));
+  }
+  results.store(&at.template in<Out>(all.out));
 }

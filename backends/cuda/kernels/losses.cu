@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(THREADS)
     auto values = load<PACK>(logits + at);
 #pragma unroll
     for (int i = 0; i < PACK; ++i) values.set(i, gradient(values[i], at + i));
-    values.store(grad + at);
+    THREADS == WIDE_BLOCK ? values.store_past_cache(grad + at) : values.store(grad + at);
   }
   if (leftover < classes) grad[leftover] = T(gradient(float(logits[leftover]), leftover));
 }

@@ -75,14 +75,15 @@ __global__ void __launch_bounds__(BLOCK)
 }
 
 // dx also takes in `residual_grad`, the gradient that went around the layer, if there is one.
-template <typename T, int WIDTH, int PACK, int LANES, bool CENTRES>
+// With SUMS_DX, its rows are added to `dx_total`: the gradient of the bias before the layer.
+template <typename T, int WIDTH, int PACK, int LANES, bool CENTRES, bool SUMS_DX = false>
 __global__ void __launch_bounds__(BLOCK)
-    layer_norm_backward(ColumnSums weight_grad, ColumnSums bias_grad, T* __restrict__ dx,
-                        const T* __restrict__ grad, const T* __restrict__ x,
+    layer_norm_backward(ColumnSums weight_grad, ColumnSums bias_grad, ColumnSums dx_total,
+                        T* __restrict__ dx, const T* __restrict__ grad, const T* __restrict__ x,
                         const T* __restrict__ weight, const float* __restrict__ stats,
                         const T* __restrict__ residual_grad, i64 rows) {
   using R = Row<WIDTH, PACK, LANES>;
-  float weight_sums[R::PACKS][PACK] = {}, bias_sums[R::PACKS][PACK] = {};
+  float weight_sums[R::PACKS][PACK] = {}, bias_sums[R::PACKS][PACK] = {}, dx_sums[R::PACKS][PACK] = {};
 
   for (i64 row = R::first(); row < rows; row += i64(gridDim.x) * R::PER_BLOCK) {
     const float mean = stats[2 * row], inverse = stats[2 * row + 1];
@@ -116,10 +117,12 @@ __global__ void __launch_bounds__(BLOCK)
         const float normal = (inputs[pack][i] - mean) * inverse;
         const float own = (grads[pack][i] * gains[i] - total - normal * along_normal) * inverse;
         results[pack].set(i, results[pack][i] + own);
+        if (SUMS_DX) dx_sums[pack][i] += results[pack][i];
       }
       results[pack].store(dx + row * WIDTH + column);
     });
   }
   R::flush(weight_grad, weight_sums);
   R::flush(bias_grad, bias_sums);
+  if (SUMS_DX) R::flush(dx_total, dx_sums);
 }

@@ -1,26 +1,5 @@
-// Random numbers as a hash of a key and an index. composite/random.py defines keys and masks.
-#include "common.cuh"
-
-__device__ inline u32 mix(u32 bits) {
-  bits = (bits ^ (bits >> 16)) * 0x21F0AAADu;
-  bits = (bits ^ (bits >> 15)) * 0x735A2D97u;
-  return bits ^ (bits >> 15);
-}
-
-struct Key {
-  u32 first, second;
-
-  __device__ explicit Key(const i64* words) : first(u32(words[0])), second(u32(words[1])) {}
-
-  __device__ u32 bits(i64 index) const {
-    return mix(mix(u32(index) + first) ^ (u32(index >> 32) + second));
-  }
-
-  // 53 bits on [0, 1).
-  __device__ double fraction(i64 index) const {
-    return (i64(bits(2 * index)) << 21 | bits(2 * index + 1) >> 11) * 0x1p-53;
-  }
-};
+// Keys, dropout and random numbers.
+#include "random.cuh"
 
 // `state` is the seed and the number of keys drawn.
 __global__ void next_key(i64* key, i64* state) {
@@ -42,8 +21,7 @@ __global__ void __launch_bounds__(BLOCK)
   auto values = residual != nullptr ? load<PACK>(residual + at) : Pack<T, PACK>{};
 #pragma unroll
   for (int i = 0; i < PACK; ++i) {
-    const bool kept = key.bits(at + i) >> 8 >= u32(threshold);
-    values.set(i, values[i] + (kept ? inputs[i] * scale : 0));
+    values.set(i, values[i] + (key.keeps(at + i, threshold) ? inputs[i] * scale : 0));
   }
   values.store(y + at);
 }

@@ -19,6 +19,8 @@ class LinearSaved(NamedTuple):
     activation: str | None
     # The activation's input; for ReLU its output, which has the same signs.
     activated: Tensor | None
+    # If this is given, the input was this activation of `x`.
+    input_activation: str | None = None
 
 
 def check_activation(owner: str, activation: Any) -> None:
@@ -43,6 +45,13 @@ def linear(
     seed = None if residual is None or activation else as_matrix(residual)
     y, activated = dispatch.run("linear", as_matrix(x), weight, bias, activation, seed)
     saved = LinearSaved(x, weight, activation, y if activation == "relu" else activated)
+    if activation and activated is not None and y._backend.recomputes_activation(y._storage.array):
+        y._storage.activation_of = activated._storage, activation
+    storage = x._storage
+    if storage.activation_of is not None and storage.written_at == storage.serial:
+        # The Linear before this one holds that input anyway, so `x` itself can be freed.
+        source, kind = storage.activation_of
+        saved = saved._replace(x=Tensor._of(source, x._layout), input_activation=kind)
     y = y.reshape(shape)
     return y + residual if residual is not None and activation else y, saved
 
@@ -56,17 +65,18 @@ def linear_backward(
     input_grad: bool = True,
 ) -> Tensor | None:
     """Adds to the gradient buffers given, and returns the input's gradient if it is wanted."""
-    x, weight, activation, activated = saved
+    x, weight, activation, activated, input_activation = saved
     rows = as_matrix(as_gradient("linear_backward", grad, x, x.shape[:-1] + weight.shape[1:]))
     check_buffer("linear_backward", "weight_grad", weight_grad, weight.shape)
     check_buffer("linear_backward", "bias_grad", bias_grad, weight.shape[1:])
     rows = output_backward(rows, activation, activated, bias_grad)
+    dx = dispatch.run("matmul", rows, weight.T, x.dtype).reshape(x.shape) if input_grad else None
     if weight_grad is not None:
-        dispatch.run("accumulate_matmul", weight_grad, as_matrix(x).T, rows, updates=[weight_grad])
-    if not input_grad:
-        return None
-    dx: Tensor = dispatch.run("matmul", rows, weight.T, x.dtype)
-    return dx.reshape(x.shape)
+        inputs = as_matrix(x)
+        if input_activation is not None:
+            inputs = dispatch.run("activation", inputs, input_activation)
+        dispatch.run("accumulate_matmul", weight_grad, inputs.T, rows, updates=[weight_grad])
+    return dx
 
 
 def output_backward(

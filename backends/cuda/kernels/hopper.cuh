@@ -1,0 +1,266 @@
+// Hopper's copy engine, which moves 64 x 64 boxes between global and shared memory, and its
+// tensor cores, which multiply such boxes for a group of four warps. Both run asynchronously.
+#pragma once
+#include "tiles.cuh"
+
+using u64 = unsigned long long;
+
+constexpr int GROUP = 4 * WARP;
+constexpr int BOX = 64;
+
+__device__ inline u32 shared_address(const void* pointer) {
+  return u32(__cvta_generic_to_shared(pointer));
+}
+
+template <typename T>
+__device__ inline T& shared_memory_as() {
+  extern __shared__ __align__(1024) u8 shared_memory[];
+  return *reinterpret_cast<T*>(shared_memory);
+}
+
+__device__ inline bool leads_group() { return threadIdx.x % GROUP == 0; }
+__device__ inline int warp_in_group() { return threadIdx.x % GROUP / WARP; }
+
+// For a block's first two groups.
+__device__ inline void sync_group() {
+  if (threadIdx.x < GROUP) {
+    asm volatile("bar.sync 1, %0;" ::"n"(GROUP) : "memory");
+  } else {
+    asm volatile("bar.sync 2, %0;" ::"n"(GROUP) : "memory");
+  }
+}
+
+// A round ends when `count` threads have arrived, and so have the bytes that they announced.
+struct Barrier {
+  u64 state;
+
+  __device__ void init(int count) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(count));
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // At this barrier's twin in one block of the cluster.
+  __device__ void arrive_in(int block) {
+    u32 twin;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(twin) : "r"(shared_address(this)), "r"(block));
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(twin) : "memory");
+  }
+
+  __device__ void announce(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Only this round and the last can be told apart. Round -1 counts as ended.
+  __device__ void wait(int round) {
+    asm volatile("{ .reg .pred ended; again: mbarrier.try_wait.parity.shared.b64 ended, [%0], %1;"
+                 "@!ended bra again; }" ::"r"(shared_address(this)),
+                 "r"(round & 1)
+                 : "memory");
+  }
+};
+
+// An array of [batch, heads, rows, columns], as tensor_maps.py describes it to the copy engine.
+// Past its edges, loads give zeros and stores do nothing.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+struct Corner {
+  int row, column, head = 0, batch = 0;
+};
+
+// Each row's eight 16-byte pieces are shuffled by its number, which spreads a column over the
+// banks. A warp owns 16 rows, as four Tiles.
+struct alignas(1024) Box {
+  bf16 values[BOX][BOX];
+
+  __device__ void load(const TensorMap& map, Corner at, Barrier& barrier) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(this)),
+                 "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch),
+                 "r"(shared_address(&barrier))
+                 : "memory");
+  }
+
+  // Into both blocks of a cluster of two.
+  __device__ void load_for_pair(const TensorMap& map, Corner at, Barrier& barrier) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], 3;" ::"r"(shared_address(this)),
+                 "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch),
+                 "r"(shared_address(&barrier))
+                 : "memory");
+  }
+
+  // The same thread calls `finish_stores` before the box is used again.
+  __device__ void store(const TensorMap& map, Corner at) const {
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
+                 "cp.async.bulk.commit_group;" ::"r"(shared_address(this)),
+                 "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch)
+                 : "memory");
+  }
+
+  __device__ Tile read(int part) const {
+    Tile tile;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(tile.pairs[0]), "=r"(tile.pairs[1]), "=r"(tile.pairs[2]), "=r"(tile.pairs[3])
+                 : "r"(lane_address(part))
+                 : "memory");
+    return tile;
+  }
+
+  __device__ void write(int part, const Tile& tile) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(tile.pairs[0]),
+                 "r"(tile.pairs[1]), "r"(tile.pairs[2]), "r"(tile.pairs[3]), "r"(lane_address(part))
+                 : "memory");
+  }
+
+  // Adds the sums of its first `columns` columns to `totals`. A warp takes 16 of them.
+  __device__ void add_columns_to(float* totals, int columns) const {
+    const int lane = threadIdx.x % WARP, column = warp_in_group() * SIDE + lane % 8 * 2;
+    float sums[2] = {};
+#pragma unroll
+    for (int i = 0; i < BOX / 4; ++i) {
+      // In this order, the lanes' four rows lie on different banks.
+      const auto pair = ::load<2>(at(i / 2 * 8 + i % 2 + lane / 8 * 2, column));
+      sums[0] += pair[0];
+      sums[1] += pair[1];
+    }
+    // Lanes 0 to 7 end with the even columns, and 8 to 15 with the odd ones.
+    const bool odd = lane / 8 % 2;
+    float sum = (odd ? sums[1] : sums[0]) + __shfl_xor_sync(ALL_LANES, odd ? sums[0] : sums[1], 8);
+    sum += __shfl_xor_sync(ALL_LANES, sum, 16);
+    if (lane < SIDE && column < columns) atomicAdd(totals + column + odd, sum);
+  }
+
+ private:
+  __device__ const bf16* at(int row, int column) const { return &values[row][column ^ row % 8 * 8]; }
+
+  __device__ u32 lane_address(int part) const {
+    const int lane = threadIdx.x % WARP;
+    return shared_address(at(warp_in_group() * SIDE + lane % SIDE, part * SIDE + lane / SIDE * 8));
+  }
+};
+
+template <typename T>
+__device__ inline void load_struct(T& target, const T& source, Barrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(&target)), "l"(&source), "n"(sizeof(T)),
+               "r"(shared_address(&barrier))
+               : "memory");
+}
+
+// Each thread that wrote to a box calls this, before the barrier that lets the box be stored.
+__device__ inline void show_to_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ inline void finish_stores() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// Products start between `begin_products` and `commit_products`.
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+__device__ inline void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits for all but the last PENDING commits, and keeps the compiler from reading `sums` earlier.
+template <int PENDING = 0, typename... Results>
+__device__ inline void finish_products(Results&... sums) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+  (sums.pin(), ...);
+}
+
+// How the tensor cores find the `step`th 16 columns of neighbouring boxes, or their 16 rows.
+__device__ inline u64 describe(const Box* boxes, int step, bool by_rows) {
+  constexpr u64 SHUFFLED = 1ull << 62, EIGHT_ROWS = 1024 / 16, NEXT_BOX = sizeof(Box) / 16;
+  const u32 start = (shared_address(boxes) & 0x3FFFF) / 16 + step * (by_rows ? 128 : 2);
+  return SHUFFLED | EIGHT_ROWS << 32 | u32(NEXT_BOX << 16) + start;
+}
+
+#define EIGHT(v, i)                                                                         \
+  "+f"(v[i]), "+f"(v[i + 1]), "+f"(v[i + 2]), "+f"(v[i + 3]), "+f"(v[i + 4]), "+f"(v[i + 5]), \
+      "+f"(v[i + 6]), "+f"(v[i + 7])
+#define THIRTY_TWO(v, i) EIGHT(v, i), EIGHT(v, i + 8), EIGHT(v, i + 16), EIGHT(v, i + 24)
+#define FIRST_32                                                                               \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
+  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NEXT_32                                                                                \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, " \
+  "%50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+
+// 64 rows of float32 sums, BOXES boxes wide, over a group's registers. Each eight values lie as
+// a Tile's do, so a thread has two rows.
+template <int BOXES>
+struct GroupSums {
+  static constexpr int SIZE = 32 * BOXES;
+  float values[SIZE];
+
+  __device__ static int half(int i) { return i / 2 % 2; }
+  __device__ static int row(int half) { return warp_in_group() * SIDE + row_of(half); }
+  __device__ static int column(int i) { return i / 4 * 8 + column_of(0) + i % 2; }
+
+  __device__ float& operator[](int i) { return values[i]; }
+
+  __device__ Tile rounded(int part) const {
+    return Tile::of([&](int i) { return values[8 * part + i]; });
+  }
+
+  __device__ void write_to(Box* boxes) const {
+#pragma unroll
+    for (int part = 0; part < 4 * BOXES; ++part) boxes[part / 4].write(part % 4, rounded(part));
+  }
+
+  __device__ void pin() {
+#pragma unroll
+    for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  }
+
+  // Starts `a @ b`, or with TRANSPOSES `a @ b.T`. It replaces the sums, unless it `adds`.
+  template <bool TRANSPOSES>
+  __device__ void multiply(const Box& a, const Box* b, bool adds) {
+#pragma unroll
+    for (int step = 0; step < BOX / SIDE; ++step) {
+      const u64 left = describe(&a, step, false), right = describe(b, step, !TRANSPOSES);
+      const int keeps = adds || step > 0;
+      if constexpr (BOXES == 1) {
+        asm volatile("{ .reg .pred keeps; setp.ne.b32 keeps, %34, 0;"
+                     "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FIRST_32 "}, "
+                     "%32, %33, keeps, 1, 1, 0, %35; }"
+                     : THIRTY_TWO(values, 0)
+                     : "l"(left), "l"(right), "r"(keeps), "n"(int(!TRANSPOSES)));
+      } else {
+        asm volatile("{ .reg .pred keeps; setp.ne.b32 keeps, %66, 0;"
+                     "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" FIRST_32 ", " NEXT_32
+                     "}, %64, %65, keeps, 1, 1, 0, %67; }"
+                     : THIRTY_TWO(values, 0), THIRTY_TWO(values, 32)
+                     : "l"(left), "l"(right), "r"(keeps), "n"(int(!TRANSPOSES)));
+      }
+    }
+  }
+
+  // Starts adding `a @ b`, with `a` rounded to bfloat16. It begins and commits by itself.
+  __device__ void add_product(const GroupSums& a, const Box& b) {
+    Tile tiles[4];
+#pragma unroll
+    for (int step = 0; step < 4; ++step) tiles[step] = a.rounded(step).forgotten();
+    pin();
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      const u32* own = tiles[step].pairs;
+      asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FIRST_32 "}, "
+                   "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
+                   : THIRTY_TWO(values, 0)
+                   : "r"(own[0]), "r"(own[1]), "r"(own[2]), "r"(own[3]), "l"(describe(&b, step, true)));
+    }
+    commit_products();
+  }
+};

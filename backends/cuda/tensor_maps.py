@@ -1,0 +1,66 @@
+"""Describes bfloat16 arrays to Hopper's copy engine: `TensorMap` of kernels/hopper.cuh."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.cuda.launch import WIDEST_ACCESS_BYTES, address
+from minitorch_ut.backends.cuda.loader import driver_library
+from minitorch_ut.backends.layout import Shape
+from minitorch_ut.errors import DeviceError
+
+BOX, BOX_BYTES, GROUP = 64, 8192, 128
+AXES, MAP_BYTES, MAP_ALIGNMENT = 4, 128, 64
+# The driver's codes.
+BFLOAT16, NOT_INTERLEAVED, SHUFFLE_128_BYTES, FETCH_128_BYTES, FILL_ZEROS = 9, 0, 3, 2, 0
+
+
+def has_aligned_rows(x: Array) -> bool:
+    """Whether the last axis can be read 16 bytes at a time, as the copy engine and cuDNN do."""
+    *steps, last = x.strides
+    return bool(
+        last == x.itemsize
+        and address(x) % WIDEST_ACCESS_BYTES == 0
+        and all(
+            n == 1 or (step > 0 and step % WIDEST_ACCESS_BYTES == 0)
+            for step, n in zip(steps, x.shape, strict=False)
+        )
+    )
+
+
+def tensor_map(x: Array) -> Any:
+    """A kernel's argument, for an array of up to four axes that `has_aligned_rows`."""
+    return _encode(address(x), x.shape, x.strides)
+
+
+def struct_of_maps(arrays: Sequence[Array], other_fields: bytes) -> Any:
+    """A kernel's argument: a struct that starts with tensor maps."""
+    maps = b"".join([tensor_map(x).tobytes() for x in arrays])
+    whole = maps + other_fields + bytes(-len(other_fields) % MAP_ALIGNMENT)
+    return np.frombuffer(whole, f"V{len(whole)}")
+
+
+@functools.lru_cache(maxsize=4096)
+def _encode(start: int, shape: Shape, strides: Shape) -> Any:
+    spare = AXES - len(shape)
+    lengths = shape[::-1] + (1,) * spare
+    # An axis of length 1 has no stride to speak of, but the driver checks it.
+    steps = [
+        step if n > 1 else WIDEST_ACCESS_BYTES
+        for n, step in zip(lengths[1:], strides[-2::-1] + (0,) * spare, strict=True)
+    ]
+    memory = np.zeros(MAP_BYTES + MAP_ALIGNMENT, np.uint8)
+    encoded = memory[-memory.ctypes.data % MAP_ALIGNMENT :][:MAP_BYTES]
+    wide, narrow = ctypes.c_uint64 * AXES, ctypes.c_uint32 * AXES
+    status = driver_library().cuTensorMapEncodeTiled(
+        ctypes.c_void_p(encoded.ctypes.data), BFLOAT16, AXES, ctypes.c_void_p(start),
+        wide(*lengths), wide(*steps), narrow(BOX, BOX, 1, 1), narrow(1, 1, 1, 1),
+        NOT_INTERLEAVED, SHUFFLE_128_BYTES, FETCH_128_BYTES, FILL_ZEROS,
+    )  # fmt: skip
+    if status:
+        raise DeviceError(f"the driver refused an array of {shape}, {strides}: CUDA error {status}")
+    return encoded.view(f"V{MAP_BYTES}")

@@ -1,0 +1,107 @@
+"""The kernels that only Hopper runs, against their composite twins, at sizes that reach them."""
+
+import numpy as np
+import pytest
+
+import minitorch_ut as mt
+from minitorch_ut import ops
+from minitorch_ut.backends import get_backend
+from minitorch_ut.core import dispatch
+from tests.backends.test_fused_ops import KINDS, Maker, assert_all_close, run_op, unfuse
+from tests.helpers import assert_close, assert_equal
+
+# Rows, inputs and outputs: ragged every way, one step of the inner loop, and many patches each.
+PRODUCTS = [(4500, 200, 520), (17001, 8, 136), (9000, 448, 1536)]
+
+
+@pytest.fixture
+def launched(cuda, monkeypatch):
+    """The names of the kernels launched."""
+    backend, names = get_backend(cuda), []
+    if backend.capability != 90:
+        pytest.skip("needs sm_90")
+    launch = type(backend.launch).__call__
+
+    def noting(self, kernel, *args, **options):
+        names.append(kernel)
+        launch(self, kernel, *args, **options)
+
+    monkeypatch.setattr(type(backend.launch), "__call__", noting)
+    return names
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kind"), [(x, "gelu") for x in PRODUCTS] + [(PRODUCTS[0], x) for x in KINDS]
+)
+@pytest.mark.parametrize("extras", [False, True])
+def test_linear_with_its_activation(cuda, launched, sizes, kind, extras, replace_op):
+    rows, inputs, outputs = sizes
+
+    def run():
+        make = Maker(cuda, "bfloat16", False)
+        # A view, so that its rows do not follow each other.
+        x = (make.values(rows, inputs + 8) / inputs**0.5)[:, 8:]
+        weight, bias = make.values(inputs, outputs), make.values(outputs) if extras else None
+        total = make.buffer(outputs) if extras else None
+        backward = (
+            x,
+            make.values(outputs, inputs).T,
+            make.values(rows, outputs),
+            kind,
+            extras,
+            total,
+        )
+        return [
+            *run_op("linear", (x, weight, bias, kind, None), []),
+            *run_op("matmul_and_activation_backward", backward, [total]),
+        ]
+
+    fused = run()
+    assert sum(name.startswith("hopper_dense") for name in launched) == 2
+    unfuse(replace_op, get_backend(cuda))
+    assert_all_close(fused, run(), "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "width"),
+    [(1, 3, 8), (1, 200, 64), (64, 64, 32), (70, 130, 40), (333, 333, 64), (200, 67, 24)],
+)
+@pytest.mark.parametrize(("causal", "shared"), [(False, 6), (True, 6), (True, 2), (False, 1)])
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_attention(cuda, launched, queries, keys, width, causal, shared, dropout, replace_op):
+    make = Maker(cuda, "bfloat16", False)
+    q, grad = (make.values(3, 6, queries, width) for _ in range(2))
+    k, v = (make.values(3, keys, shared, width).swapaxes(1, 2) for _ in range(2))
+
+    def run():
+        mt.seed(0)
+        out, saved = ops.attention(q, k, v, causal=causal, dropout=dropout)
+        return out, *ops.attention_backward(grad, saved)
+
+    fused = run()
+    # A query that sees no key is left to the others.
+    if causal and queries > keys:
+        assert "hopper_attention.attention" not in launched
+        return
+    assert "hopper_attention.key_gradients" in launched
+    for again, first in zip(run(), fused, strict=True):
+        assert_equal(again, first.numpy())
+    unfuse(replace_op, get_backend(cuda))
+    assert_all_close(fused, run(), "bfloat16")
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_linear_that_widens(cuda, launched, bias):
+    make = Maker(cuda, "bfloat16", False)
+    x, weight, biases = make.values(4500, 200), make.values(200, 520), make.values(520) * bias
+    y, _ = ops.linear(x, weight, biases if bias else None)
+    assert "hopper_dense.linear_activation" in launched
+    assert_close(y, x.numpy() @ weight.numpy() + biases.numpy(), "bfloat16")
+
+
+def test_a_large_activation_is_computed_again_not_kept(cuda, launched):
+    x, weight = ops.randn((32768, 16), "bfloat16", cuda), ops.randn((16, 1024), "bfloat16", cuda)
+    hidden, first = ops.linear(x, weight, activation="gelu")
+    _, second = ops.linear(hidden, weight.T)
+    assert second.x._storage is first.activated._storage
+    assert np.array_equal(dispatch.run("activation", second.x, "gelu").numpy(), hidden.numpy())
