@@ -30,7 +30,7 @@ class Layout(NamedTuple):
 
     @property
     def repeats_elements(self) -> bool:
-        return any(
+        return 0 in self.strides and any(
             length > 1 and stride == 0
             for length, stride in zip(self.shape, self.strides, strict=True)
         )

@@ -54,6 +54,9 @@ class StridedBackend(Backend):
 
     def as_matrices(self, x: Array) -> Array:
         """`x` as row-major or column-major matrices; copied only if it is neither."""
-        if x.flags.c_contiguous or self.row_pitch(x.swapaxes(-1, -2)):
+        if x.flags.c_contiguous or self._is_column_major(x):
             return x
         return self.as_rows(x)
+
+    def _is_column_major(self, x: Array) -> bool:
+        return bool((x.ndim == 2 and x.flags.f_contiguous) or self.row_pitch(x.swapaxes(-1, -2)))

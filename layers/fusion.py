@@ -4,7 +4,7 @@ A built-in layer lists what it can take on in `_fusions`, and takes it by a priv
 """
 
 from collections.abc import Iterable
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 from minitorch_ut.core.layer import Layer
@@ -13,7 +13,7 @@ from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ShapeError
 
 
-class Fusion(Enum):
+class Fusion(IntEnum):
     # Its children can stand in its place.
     CHAIN = auto()
     # It does nothing while its `_is_identity` holds.
@@ -33,9 +33,11 @@ class Fusion(Enum):
 
 def can_fuse(layer: Any, fusion: Fusion) -> bool:
     """Whether the class that wrote this layer's passes offers `fusion`: an override offers none."""
-    passes = {"forward", "backward", "__call__"}
-    author = next(x for x in (layer, *type(layer).__mro__) if not passes.isdisjoint(vars(x)))
-    return fusion in vars(author).get("_fusions", ())
+    for author in (layer, *type(layer).__mro__):
+        own = author.__dict__
+        if "forward" in own or "backward" in own or "__call__" in own:
+            return fusion in own.get("_fusions", ())
+    return False
 
 
 class Stage(NamedTuple):

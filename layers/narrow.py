@@ -66,7 +66,7 @@ def leading_chain(stages: Sequence[Stage], inputs: tuple[Any, ...]) -> LinearCha
         # Two Linears of one kernel cannot add to one gradient.
         if not {weight, bias}.isdisjoint(used):
             break
-        used.update(linear.parameters())
+        used.update(x for x in (weight, bias) if x is not None)
         activation = stage.activation or linear.activation
         links.append(Link(width, weight.shape[1], bias is not None, activation))
         linears.append(linear)

@@ -2,7 +2,6 @@
 
 import warnings
 import weakref
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minitorch_ut.backends.composite import Backend
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
 
 # Outermost calls without a backward that a layer may hold before it warns.
 PILE_UP = 256
+_NESTING = (tuple, list, dict)
 
 
 class Spec(NamedTuple):
@@ -28,7 +28,9 @@ class Spec(NamedTuple):
 
     @staticmethod
     def of(x: Any) -> "Spec | None":
-        return Spec(x.shape, x.dtype, x._backend) if isinstance(x, Tensor) else None
+        if not isinstance(x, Tensor):
+            return None
+        return Spec(x._layout.shape, x._storage.dtype, x._storage.backend)
 
 
 class Call:
@@ -123,9 +125,13 @@ def waiting_layers() -> list["Layer"]:
     return [layer for stack in stacks if (layer := stack.layer()) is not None]
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+def tensors_in(value: Any) -> list[Tensor]:
+    if not isinstance(value, _NESTING):
+        return [value] if isinstance(value, Tensor) else []
+    found = []
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, _NESTING):
+            found += tensors_in(item)
+    return found

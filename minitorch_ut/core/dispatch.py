@@ -22,12 +22,12 @@ def run(
 
     Gives its result, or a tuple of them. `updates` are the tensors that the op changes.
     """
-    inputs = [
-        item
-        for arg in args
-        for item in (arg if type(arg) is list else (arg,))
-        if isinstance(item, Tensor)
-    ]
+    inputs = []
+    for arg in args:
+        if isinstance(arg, Tensor):
+            inputs.append(arg)
+        elif type(arg) is list:
+            inputs += [item for item in arg if isinstance(item, Tensor)]
     targets = [target for target in updates if target is not None]
     backend = backend or _common_backend(op, args, inputs + targets)
     trace = tracing.active()
@@ -41,7 +41,7 @@ def run(
             trace.write(target._storage)
 
     with running_on(backend):
-        values = getattr(backend, op)(*[_lower(arg, native) for arg in args])
+        values = getattr(backend, op)(*_lower(args, native))
         if type(values) is not tuple:
             values = (values,)
         count = len(values) - len(updates)
@@ -55,7 +55,7 @@ def run(
             new = [x for x in values[:count] if x is not None]
             backend.submit(new + [target._storage.array for target in targets])
 
-    weak = bool(inputs) and all(tensor._storage.weak for tensor in inputs)
+    weak = bool(inputs) and inputs[0]._storage.weak and all(x._storage.weak for x in inputs)
     results = [None if x is None else Tensor._of(Storage(backend, x, weak)) for x in values[:count]]
     if trace is not None:
         _record(trace, op, args, results, updates)
@@ -107,10 +107,15 @@ def download(tensor: Tensor) -> NDArray[Any]:
         return tensor._backend.download(native(tensor))
 
 
-def _lower(arg: Any, convert: Any) -> Any:
-    if isinstance(arg, Tensor):
-        return convert(arg)
-    return [_lower(item, convert) for item in arg] if type(arg) is list else arg
+def _lower(args: Sequence[Any], convert: Any) -> list[Any]:
+    return [
+        convert(arg)
+        if isinstance(arg, Tensor)
+        else _lower(arg, convert)
+        if type(arg) is list
+        else arg
+        for arg in args
+    ]
 
 
 def _common_backend(op: str, args: tuple[Any, ...], tensors: list[Tensor]) -> Backend:
@@ -139,7 +144,7 @@ def _record(
     trace.instructions.append(
         Instruction(
             op,
-            tuple(_lower(arg, reference) for arg in args),
+            tuple(_lower(args, reference)),
             [None if result is None else result._storage.serial for result in results],
             [None if target is None else reference(target) for target in updates],
         )

@@ -221,10 +221,12 @@ def name_in(model: Layer, layer: Layer) -> str:
 
 
 def as_input(layer: Layer, x: Any) -> Tensor | None:
-    if x is None or isinstance(x, Tensor | np.ndarray):
+    if x is None or (isinstance(x, Tensor) and not x._storage.weak):
+        return x
+    if isinstance(x, Tensor | np.ndarray):
         converted: Tensor | None = _as_option(layer, x)
         return converted
-    if isinstance(x, np.generic) or (isinstance(x, list) and not list(tensors_in(x))):
+    if isinstance(x, np.generic) or (isinstance(x, list) and not tensors_in(x)):
         return as_input(layer, creation.host_array(x, None, FLOAT64))
     raise DTypeError(
         f"inputs must be tensors or NumPy arrays, got {type(x).__name__}; "

@@ -155,8 +155,10 @@ class Tensor:
 
     def astype(self, dtype: Any) -> "Tensor":
         """In `dtype`; itself, if it is so already."""
-        dtype = as_dtype(dtype)
-        if dtype == self.dtype and not self._storage.weak:
+        storage = self._storage
+        if dtype is not storage.dtype:
+            dtype = as_dtype(dtype)
+        if dtype == storage.dtype and not storage.weak:
             return self
         converted: Tensor = dispatch.run("copy", self, dtype)
         converted._storage.weak = False
@@ -208,9 +210,8 @@ class Tensor:
     def reshape(self, *shape: ShapeLike) -> "Tensor":
         """A view where the strides allow one, as they do for packed data; else a copy."""
         wanted = views.as_ints(shape[0] if len(shape) == 1 else shape, "a shape")
-        resolved = views.resolve_shape(self.shape, wanted)
-        layout = views.reshape(self._layout, resolved)
-        return self.copy().reshape(resolved) if layout is None else self._view(layout)
+        layout = views.reshape(self._layout, wanted)
+        return self.copy().reshape(wanted) if layout is None else self._view(layout)
 
     def transpose(self, *axes: ShapeLike) -> "Tensor":
         """NumPy's: the axes in this order, or reversed."""
@@ -226,10 +227,8 @@ class Tensor:
         return self._view(views.permute(self._layout, order))
 
     def swapaxes(self, first: int, second: int) -> "Tensor":
-        order = list(range(self.ndim))
-        first, second = (views.as_axis(axis, self.ndim, "swapaxes") for axis in (first, second))
-        order[first], order[second] = second, first
-        return self._view(views.permute(self._layout, order))
+        axes = views.as_ints((first, second), "swapaxes: axes")
+        return self._view(views.swap(self._layout, *axes))
 
     @property
     def T(self) -> "Tensor":  # noqa: N802

@@ -1,5 +1,6 @@
 """The arithmetic of views: each function maps a layout to another over the same memory."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from minitorch_ut.backends.layout import Layout, Shape, merge_axes, packed
 from minitorch_ut.errors import DTypeError, IndexRangeError, ShapeError
 
 ShapeLike = int | Sequence[int]
+# A step makes the same few views again and again.
+remembered = functools.lru_cache(maxsize=4096)
 
 
 def as_ints(values: Any, what: str) -> Shape:
@@ -65,9 +68,18 @@ def broadcast(layout: Layout, shape: Shape) -> Layout:
     return Layout(shape, (0,) * added + tuple(strides), layout.offset)
 
 
-def permute(layout: Layout, axes: Sequence[int]) -> Layout:
+@remembered
+def permute(layout: Layout, axes: Shape | range) -> Layout:
     shape, strides, offset = layout
     return Layout(tuple([shape[i] for i in axes]), tuple([strides[i] for i in axes]), offset)
+
+
+@remembered
+def swap(layout: Layout, first: int, second: int) -> Layout:
+    order = list(range(len(layout.shape)))
+    first, second = (as_axis(axis, len(order), "swapaxes") for axis in (first, second))
+    order[first], order[second] = second, first
+    return permute(layout, tuple(order))
 
 
 def resolve_shape(current: Shape, wanted: Shape) -> Shape:
@@ -81,8 +93,10 @@ def resolve_shape(current: Shape, wanted: Shape) -> Shape:
     return shape
 
 
-def reshape(layout: Layout, shape: Shape) -> Layout | None:
+@remembered
+def reshape(layout: Layout, wanted: Shape) -> Layout | None:
     """`None` if no strides give that shape."""
+    shape = resolve_shape(layout.shape, wanted)
     if layout.is_packed or 0 in shape:
         return packed(shape)._replace(offset=layout.offset)
     # Each new axis must lie within one run of evenly spaced elements.

@@ -5,7 +5,7 @@ from typing import Any
 
 from minitorch_ut.backends.dtypes import FLOAT32, FLOAT64
 from minitorch_ut.backends.layout import Shape
-from minitorch_ut.core.ops.creation import as_floats, as_tensors
+from minitorch_ut.core.ops.creation import are_alike_floats, as_floats, as_tensors
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, DTypeError, ShapeError
 
@@ -22,10 +22,11 @@ def check_width(op: str, x: Tensor, width: int) -> None:
 
 def as_gradient(op: str, grad: Any, like: Tensor, shape: Shape) -> Tensor:
     """`grad` in the dtype of `like`, checked to have `shape`."""
-    (gradient,) = as_floats(op, as_tensors(op, like, grad)[1])
+    if grad is None or not are_alike_floats(like, grad):
+        grad = as_floats(op, as_tensors(op, like, grad)[1])[0].astype(like.dtype)
+    gradient: Tensor = grad
     check_shape(op, "the gradient", gradient, shape)
-    converted: Tensor = gradient.astype(like.dtype)
-    return converted
+    return gradient
 
 
 def check_buffer(op: str, what: str, buffer: Tensor | None, shape: Shape) -> None:

@@ -128,8 +128,23 @@ def result_dtype(*operands: Tensor | Scalar) -> DType:
     return promote(*dtypes)
 
 
+def are_alike_floats(*values: Any) -> bool:
+    """Whether all are tensors of one float dtype, or `None`: the usual case, with nothing to do."""
+    dtype = None
+    for x in values:
+        if x is not None:
+            if not isinstance(x, Tensor) or x._storage.weak:
+                return False
+            if dtype is not None and x._storage.dtype != dtype:
+                return False
+            dtype = x._storage.dtype
+    return dtype in FLOATS
+
+
 def as_floats(op: str, *values: Any) -> list[Any]:
     """Float tensors of one dtype, the widest among them. `None`s pass through."""
+    if are_alike_floats(*values):
+        return list(values)
     tensors = as_tensors(op, *(value for value in values if value is not None))
     for x in tensors:
         if x.dtype not in FLOATS:

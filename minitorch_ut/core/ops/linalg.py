@@ -12,7 +12,8 @@ from minitorch_ut.errors import ShapeError
 
 def as_matrix(x: Tensor) -> Tensor:
     """One row for each index of the leading axes."""
-    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    shape = x.shape
+    return x if len(shape) == 2 else x.reshape((math.prod(shape[:-1]), shape[-1]))
 
 
 def matmul(a: Any, b: Any) -> Tensor:
