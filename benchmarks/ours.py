@@ -43,9 +43,13 @@ def build(work: Workload, device: str, mode: str) -> Runner:
         mt.mse if isinstance(work, Field) else functools.partial(mt.cross_entropy, overwrite=True)
     )
 
+    body = model
+    if isinstance(model, mt.models.GPT):
+        body, loss_of = model[:-1], functools.partial(mt.chunked_cross_entropy, model.head)
+
     def step() -> mt.Tensor:
-        loss, grad = loss_of(model(x), y)
-        model.backpropagate(grad)
+        loss, grad = loss_of(body(x), y)
+        body.backpropagate(grad)
         optimizer.step()
         return loss
 

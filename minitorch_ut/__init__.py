@@ -20,6 +20,7 @@ from minitorch_ut.training.batches import Batches
 from minitorch_ut.training.idx import read_idx
 from minitorch_ut.training.losses import (
     binary_cross_entropy_with_logits,
+    chunked_cross_entropy,
     cross_entropy,
     huber,
     l1,
@@ -54,6 +55,7 @@ __all__ = [
     "allow_tf32",
     "binary_cross_entropy_with_logits",
     "capture",
+    "chunked_cross_entropy",
     "cross_entropy",
     "data_parallel",
     "debug",

@@ -1,6 +1,9 @@
 """Training a language model on a corpus, in a way that can stop and continue exactly."""
 
+import copy
+import functools
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,12 +13,15 @@ from minitorch_ut import ops
 from minitorch_ut.core.capture import capture
 from minitorch_ut.core.checkpoint import TRAINING, Checkpoint, is_of_model
 from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.ops.dense import accumulate_rows
 from minitorch_ut.core.ops.random import for_this_rank, random_state
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import NotFiniteError
+from minitorch_ut.layers import Sequential
 from minitorch_ut.training import windows
 from minitorch_ut.training.corpus import Corpus, Tokens
-from minitorch_ut.training.losses import cross_entropy
+from minitorch_ut.training.feed import STEPS_AHEAD, Feed
+from minitorch_ut.training.losses import chunked_cross_entropy, cross_entropy, rows_in_a_chunk
 from minitorch_ut.training.parallel import data_parallel
 from minitorch_ut.training.progress import Progress
 from minitorch_ut.training.recipe import Recipe
@@ -34,7 +40,7 @@ class Stopped(Exception):  # noqa: N818
 
 
 class Trainer:
-    def __init__(self, model: Layer, corpus: Corpus, recipe: Recipe) -> None:
+    def __init__(self, model: Sequential, corpus: Corpus, recipe: Recipe) -> None:
         self.model, self.corpus, self.recipe = model.train(), corpus, recipe
         self.world = world = data_parallel(model)
         parameters, self.optimizers = model.parameters(), recipe.optimizers(model)
@@ -46,22 +52,35 @@ class Trainer:
         self._targets = ops.full_like(self._loss_sum, recipe.batch * recipe.context / world.size)
         self._random_state = random_state(parameters[0]._backend)
 
-        self._learn: Callable[..., Tensor] = capture(
-            model, *self.optimizers.values(), self._loss_sum
-        )(self._update)
+        parts = -(-recipe.batch // (self._rows * world.size))
+        rate = self.optimizers["optimizer"]._rate
+        self._feed = Feed(parts, self._rows, recipe.context, len(self.optimizers), rate)
+        # For each step in the feed, its rates and the data generator's state after it.
+        self._fed: deque[tuple[list[float], Any]] = deque()
+        self._body: Layer = model
+        self._loss_of: Callable[..., tuple[Tensor, Tensor | None]]
+        self._loss_of = functools.partial(cross_entropy, overwrite=True)
+        if rows_in_a_chunk(model[-1]) < self._rows * recipe.context:
+            self._body = model[:-1]
+            self._loss_of = functools.partial(chunked_cross_entropy, model[-1])
+
+        state = model, *self.optimizers.values(), self._loss_sum, self._feed
+        self._learn: Callable[[], Tensor] = capture(*state)(self._update)
         self._summed_loss: Callable[..., Tensor] = capture(model)(self._loss)
 
-    def _update(self, parts: list[tuple[Tensor, Tensor]]) -> Tensor:
+    def _update(self) -> Tensor:
+        parts, rates = self._feed.take()
         first, *others = [self._backpropagate(*part) for part in parts]
-        for optimizer in self.optimizers.values():
+        for optimizer, rate in zip(self.optimizers.values(), rates, strict=True):
+            optimizer._rate.assign(rate)
             optimizer.step()
-        self._loss_sum += (loss := sum(others, first))
+        loss: Tensor = sum(others, first)
+        accumulate_rows(self._loss_sum[None], loss[None, None])
         return loss
 
     def _backpropagate(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        logits = self.model(inputs)
-        loss, grad = cross_entropy(logits, targets, overwrite=True, denominator=self._targets)
-        self.model.backpropagate(grad)
+        loss, grad = self._loss_of(self._body(inputs), targets, denominator=self._targets)
+        self._body.backpropagate(grad)
         return loss
 
     def _batches(self, part: Tokens, starts: Any) -> Iterator[windows.Batch]:
@@ -69,12 +88,26 @@ class Trainer:
         return windows.batches(self.corpus, part, starts, *sizes)
 
     def _loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        return cross_entropy(self.model(inputs), targets, IGNORED, True, denominator=1)[0]
+        return self._loss_of(self._body(inputs), targets, IGNORED, denominator=1)[0]
+
+    def _fill_feed(self) -> None:
+        recipe, tokens, batches = self.recipe, self.corpus.train, []
+        generator, schedules = copy.deepcopy(self._generator), recipe.schedules()
+        for step in range(self.step, min(self.step + STEPS_AHEAD, recipe.steps)):
+            starts = windows.random_starts(tokens, recipe.batch, recipe.context, generator)
+            batches.append(list(self._batches(tokens, starts)))
+            rates = [schedules[name](step) for name in self.optimizers]
+            self._fed.append((rates, generator.bit_generator.state))
+        self._feed.fill(batches, [rates for rates, _ in self._fed])
 
     def _take_step(self) -> Tensor:
-        recipe, tokens = self.recipe, self.corpus.train
-        starts = windows.random_starts(tokens, recipe.batch, recipe.context, self._generator)
-        loss = self._learn(list(self._batches(tokens, starts)))
+        if not self._fed:
+            self._fill_feed()
+        loss = self._learn()
+        # A checkpoint holds these as of the last step taken, not the last one fed.
+        rates, self._generator.bit_generator.state = self._fed.popleft()
+        for optimizer, rate in zip(self.optimizers.values(), rates, strict=True):
+            optimizer._lr = rate
         self.step += 1
         return loss
 
@@ -82,20 +115,23 @@ class Trainer:
         """The mean loss over `part`, or over `limit` windows of it."""
         context, losses, count = self.recipe.context, [], 0
         starts = windows.even_starts(part, context, limit)
-        self.model.eval()
+        self._set_training(False)
         try:
             for batch in self._batches(part, starts):
                 self._stop_if_requested()
                 losses.append(self._summed_loss(*batch))
                 count += int((batch[1] != IGNORED).sum())
         finally:
-            self.model.train()
+            self._set_training(True)
         return self.world.sum(math.fsum(map(float, losses))) / self.world.sum(count)
+
+    def _set_training(self, mode: bool) -> None:
+        self.model.train(mode)
+        self._body.training = mode
 
     def run(self, evaluates_first: bool = False) -> Iterator[Metrics]:
         """Train, giving the metrics at each evaluation."""
         recipe = self.recipe
-        schedules = recipe.schedules()
         with Progress(
             self.step, recipe.steps, recipe.batch * recipe.context, self.world.rank == 0
         ) as progress:
@@ -105,8 +141,6 @@ class Trainer:
                     progress.restart_clock()
                     continue
                 self._stop_if_requested()
-                for name, optimizer in self.optimizers.items():
-                    optimizer.lr = schedules[name](self.step)
                 progress.advance(self._take_step(), now=self._evaluation_is_due())
 
     @property
@@ -170,6 +204,7 @@ class Trainer:
         self._random_state[0] = for_this_rank(int(self._random_state[0]))
         self.step, self.history = progress["step"], [Metrics(*x) for x in progress["history"]]
         self._generator.bit_generator.state = progress["data_generator"]
+        self._fed.clear()
 
     def _own_tensors(self) -> dict[str, Tensor]:
         return {f"{TRAINING}random": self._random_state, f"{TRAINING}loss_sum": self._loss_sum}

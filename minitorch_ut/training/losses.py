@@ -11,15 +11,18 @@ from typing import Any, ParamSpec
 from minitorch_ut import ops
 from minitorch_ut.backends.dtypes import arithmetic_dtype
 from minitorch_ut.core import dispatch
-from minitorch_ut.core.ops.checks import as_number, check_shape
+from minitorch_ut.core.layer import Layer, as_input
+from minitorch_ut.core.ops.checks import as_number, check_shape, check_sizes
 from minitorch_ut.core.ops.creation import as_floats, as_indices, as_tensors, widened
 from minitorch_ut.core.ops.linalg import as_matrix
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.core.views import as_ints
-from minitorch_ut.errors import ArgumentError, ShapeError
+from minitorch_ut.errors import ArgumentError, DTypeError, ShapeError
+from minitorch_ut.layers import Linear, TiedHead
 from minitorch_ut.training import parallel
 
 Arguments = ParamSpec("Arguments")
+CHUNK_LOGITS = 1 << 29
 
 
 def _over_ranks(
@@ -51,34 +54,108 @@ def cross_entropy(
     others. With `overwrite`, the gradient takes the logits' memory. `label_smoothing` spreads
     that share of each target evenly over the classes.
     """
-    (logits,) = as_floats("cross_entropy", as_tensors("cross_entropy", logits, targets)[0])
-    targets = as_indices("cross_entropy", "targets", targets, logits)
-    if logits.ndim == 0 or logits.shape[-1] == 0 or targets.shape != logits.shape[:-1]:
-        raise ShapeError(
-            "cross_entropy: expected logits [..., classes] and targets [...], "
-            f"got {logits.shape} and {targets.shape}"
-        )
-    rows = as_matrix(logits)
-    targets = targets.reshape(targets.size).astype(
-        "int32" if targets.dtype == "uint8" else targets.dtype
+    op = "cross_entropy"
+    logits, targets, ignored, smoothing = _classified(
+        op, "logits [..., classes]", logits, targets, ignore_index, label_smoothing
     )
-    (ignored,) = as_ints((ignore_index,), "cross_entropy: ignore_index")
-    count = _denominator(
-        "cross_entropy",
-        denominator,
-        logits,
-        lambda: dispatch.run("count_targets", targets, ignored),
-    )
-    arguments = rows, targets, ignored, count
-    smoothing = as_number("cross_entropy", "label_smoothing", label_smoothing, high=1)
-    if overwrite and rows._storage.master is None:
-        loss, grad = (
-            dispatch.run("cross_entropy", *arguments, True, smoothing, updates=[rows]),
-            rows,
-        )
-    else:
-        loss, grad = dispatch.run("cross_entropy", *arguments, False, smoothing)
+    count = _denominator(op, denominator, logits, lambda: _count(targets, ignored))
+    loss, grad = _cross_entropy(as_matrix(logits), targets, ignored, count, overwrite, smoothing)
     return loss, grad.reshape(logits.shape)
+
+
+def chunked_cross_entropy(
+    head: Layer,
+    hidden: Any,
+    targets: Any,
+    ignore_index: int = -100,
+    *,
+    denominator: Any = None,
+    label_smoothing: float = 0.0,
+    rows: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`cross_entropy(head(hidden), targets)`, `rows` at a time, so the logits never exist whole.
+
+    It also runs `head.backward`, and gives the gradient of `hidden` [..., width]; or `None`, when
+    `head` saves nothing, as in eval mode. `head` must treat each row by itself. By default, a chunk
+    has up to 2 ** 29 logits.
+    """
+    op = "chunked_cross_entropy"
+    if not isinstance(head, Layer):
+        raise DTypeError(f"{op}: head must be an mt.Layer, got {type(head).__name__}")
+    rows = rows_in_a_chunk(head) if rows is None else rows
+    check_sizes(op, rows=rows)
+    hidden, targets, ignored, smoothing = _classified(
+        op, "hidden [..., width]", as_input(head, hidden), targets, ignore_index, label_smoothing
+    )
+    inputs, waiting, losses, grads = as_matrix(hidden), len(head._stack.calls), [], []
+    for start in range(0, max(len(inputs), 1), rows):
+        part = slice(start, start + rows)
+        logits = head(inputs[part])
+        if not isinstance(logits, Tensor) or logits.shape[:-1] != targets[part].shape:
+            raise ShapeError(f"{op}: head must give one tensor, [rows, classes] for [rows, width]")
+        if start == 0:
+            is_shared = parallel.current()._awaits_backward()
+            count = _denominator(op, denominator, logits, lambda: _count(targets, ignored))
+            if count is None and len(inputs) > rows:
+                count = ops.maximum(_count(targets, ignored), 1).astype(
+                    arithmetic_dtype(logits.dtype)
+                )
+        # Any other head may have saved its output, or given back its input.
+        overwrite = type(head) in (Linear, TiedHead) and not getattr(head, "activation", None)
+        loss, grad = _cross_entropy(logits, targets[part], ignored, count, overwrite, smoothing)
+        losses.append(loss)
+        if len(head._stack.calls) > waiting:
+            grads.append(head.backward(grad))
+        del logits, grad
+
+    loss = sum(losses[1:], losses[0])
+    if is_shared:
+        parallel.current()._average([loss])
+    if not grads:
+        return loss, None
+    return loss, (grads[0] if len(grads) == 1 else ops.concatenate(grads)).reshape(hidden.shape)
+
+
+def rows_in_a_chunk(head: Layer) -> int:
+    """A power of two. The head's longest axis is taken for its number of classes."""
+    classes = max((max(x.shape, default=1) for x in head.parameters()), default=1)
+    return 1 << max((CHUNK_LOGITS // max(classes, 1)).bit_length() - 1, 0)
+
+
+def _classified(
+    op: str, expected: str, x: Any, targets: Any, ignore_index: int, label_smoothing: float
+) -> tuple[Tensor, Tensor, int, float]:
+    """The arguments, checked, with the targets in one row."""
+    (x,) = as_floats(op, as_tensors(op, x, targets)[0])
+    targets = as_indices(op, "targets", targets, x)
+    if x.ndim == 0 or x.shape[-1] == 0 or targets.shape != x.shape[:-1]:
+        raise ShapeError(
+            f"{op}: expected {expected} and targets [...], got {x.shape} and {targets.shape}"
+        )
+    dtype = "int32" if targets.dtype == "uint8" else targets.dtype
+    (ignored,) = as_ints((ignore_index,), f"{op}: ignore_index")
+    smoothing = as_number(op, "label_smoothing", label_smoothing, high=1)
+    return x, targets.reshape(targets.size).astype(dtype), ignored, smoothing
+
+
+def _count(targets: Tensor, ignored: int) -> Tensor:
+    count: Tensor = dispatch.run("count_targets", targets, ignored)
+    return count
+
+
+def _cross_entropy(
+    rows: Tensor,
+    targets: Tensor,
+    ignored: int,
+    count: Tensor | None,
+    overwrite: bool,
+    smoothing: float,
+) -> tuple[Tensor, Tensor]:
+    arguments = rows, targets, ignored, count
+    if overwrite and rows._storage.master is None:
+        return dispatch.run("cross_entropy", *arguments, True, smoothing, updates=[rows]), rows
+    loss, grad = dispatch.run("cross_entropy", *arguments, False, smoothing)
+    return loss, grad
 
 
 @_over_ranks

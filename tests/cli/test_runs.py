@@ -89,6 +89,26 @@ def test_ctrl_c_saves_first(step, flags, at_step, capsys):
     assert_same_run("whole", "parts")
 
 
+def test_steps_fed_ahead_are_those_fed_one_by_one(at_step, monkeypatch):
+    flags = "--recipe fast --steps 40 --eval-every 20"
+    at_step(3, lambda: signal.raise_signal(signal.SIGINT))
+    train(f"{flags} --out ahead")
+    assert main(["train", "--resume", "ahead"]) == 0
+    monkeypatch.setattr("minitorch_ut.training.loop.STEPS_AHEAD", 1)
+    train(f"{flags} --out singly")
+    assert_same_run("ahead", "singly")
+
+
+@pytest.mark.parametrize("flags", ["--dropout 0.1", "--arch llama --no-tied --accumulate 2"])
+def test_many_logits_are_made_in_chunks(device, flags, monkeypatch):
+    train(f"{flags} --device {device} --dtype float32 --out whole")
+    monkeypatch.setattr("minitorch_ut.training.losses.CHUNK_LOGITS", 4 * 256)
+    monkeypatch.setattr("minitorch_ut.training.loop.cross_entropy", lambda: None)
+    train(f"{flags} --device {device} --dtype float32 --out chunks")
+    for name in ("train_loss", "val_loss"):
+        assert_close(*([x[name] for x in metrics(run)] for run in ("chunks", "whole")))
+
+
 def test_a_stopped_run_draws_its_curve(at_step, monkeypatch):
     monkeypatch.setattr("minitorch_ut.training.curve.can_draw", lambda: True)
     at_step(3, lambda: signal.raise_signal(signal.SIGINT))

@@ -5,7 +5,7 @@ import pytest
 
 import minitorch_ut as mt
 from minitorch_ut import layers
-from tests.helpers import assert_close, assert_equal, normal
+from tests.helpers import assert_close, assert_equal, gradients, normal
 
 
 class Loss(mt.Layer):
@@ -145,3 +145,61 @@ def test_each_gradient_is_its_losss_own(device, dtype, rng, loss_of):
     expected = loss_of(mt.tensor(x, "float64"), y)
     for result, wanted in zip(loss_of(mt.tensor(x, dtype, device), y), expected, strict=True):
         assert_close(result, wanted, dtype)
+
+
+@pytest.mark.parametrize("rows", [None, 1, 4, 15])
+@pytest.mark.parametrize("options", [{}, {"denominator": 3, "label_smoothing": 0.1}])
+@pytest.mark.parametrize(
+    "make_head",
+    [
+        lambda: layers.TiedHead(layers.Embedding(7, 6)),
+        lambda: layers.Linear(6, 7, activation="relu"),
+        lambda: layers.Sequential(layers.Linear(6, 7), layers.Tanh()),
+    ],
+)
+def test_chunks_give_the_whole_loss_and_gradients(device, rng, make_head, rows, options):
+    head, hidden = make_head().to(device), normal(rng, 3, 5, 6)
+    targets = rng.integers(7, size=(3, 5))
+    targets[0] = -100
+    expected, grad = mt.cross_entropy(head(hidden), targets, **options)
+    expected_grad, expected_gradients = head.backward(grad), gradients(head)
+
+    @mt.capture(head)
+    def chunked(hidden, targets):
+        head.zero_grad()
+        return mt.chunked_cross_entropy(head, hidden, targets, rows=rows, **options)
+
+    for _ in range(2):
+        loss, grad = chunked(hidden, targets)
+        assert_close(loss, expected)
+        assert_close(grad, expected_grad)
+        for name, found in gradients(head).items():
+            assert_close(found, expected_gradients[name])
+    head.eval()
+    loss, grad = chunked(hidden, targets)
+    assert_close(loss, expected)
+    assert grad is None
+
+
+def test_chunks_with_nothing_to_learn_from():
+    head = layers.Linear(6, 7)
+    for count in (0, 5):
+        loss, grad = mt.chunked_cross_entropy(
+            head, np.ones((count, 6)), np.full(count, -100), rows=2
+        )
+        assert loss.item() == 0
+        assert_equal(grad, np.zeros((count, 6)))
+
+
+@pytest.mark.parametrize(
+    ("head", "targets", "options", "message"),
+    [
+        (len, [0, 0], {}, "head must be an mt.Layer"),
+        (layers.Linear(6, 7), [0], {}, r"hidden \[..., width\] and targets"),
+        (layers.Linear(6, 7), [0, 0], {"rows": 0}, "rows must be a positive integer"),
+        (layers.Linear(5, 7), [0, 0], {}, "expected a last axis of 5"),
+    ],
+)
+def test_chunked_mistakes_name_their_cause(head, targets, options, message):
+    with pytest.raises(mt.Error, match=message):
+        mt.chunked_cross_entropy(head, np.ones((2, 6)), targets, **options)

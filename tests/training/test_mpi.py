@@ -63,6 +63,14 @@ def test_train_has_the_losses_of_one_rank_and_one_voice(device, ranks, flags):
     assert [done.stdout.count(x) for x in (f"ranks: {ranks}", "step 20:", "sample:")] == [1, 1, 1]
 
 
+def test_ranks_that_make_logits_in_chunks_have_the_losses_of_one_rank():
+    common = [*TRAIN, "--device", "cpu", "--out"]
+    main([*common, "alone"])
+    chunks = "from minitorch_ut.training import losses; losses.CHUNK_LOGITS = 4 * 256"
+    succeed(2, "-c", f"{chunks}; import minitorch_ut.__main__", *common, "chunks")
+    np.testing.assert_allclose(curve("chunks"), curve("alone"), rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize(("ranks", "dropout", "tolerance"), [(3, "0", 1e-5), (2, "0.2", 0)])
 def test_a_signal_to_one_rank_stops_all_and_any_number_resume(ranks, dropout, tolerance):
     common = [*TRAIN, "--device", "cpu", "--dropout", dropout, "--out"]
