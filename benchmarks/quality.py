@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import re
 import statistics
 import subprocess
@@ -14,6 +15,9 @@ from benchmarks.workloads import EVAL_EVERY, RACES
 from minitorch_ut.backends import get_backend
 
 RUNNERS = "fast", "classic", "torch-eager", "torch-compile"
+# Where everyone keeps what they compile.
+CACHES = "XDG_CACHE_HOME", "NUMBA_CACHE_DIR", "CUDA_CACHE_PATH"
+CACHES += "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
 
 
 def command(name: str, options: argparse.Namespace, seed: int, folder: str) -> list[object]:
@@ -25,7 +29,7 @@ def command(name: str, options: argparse.Namespace, seed: int, folder: str) -> l
     return ["minitorch_ut", "train", "--data", text, "--out", folder, *flags.split()]
 
 
-def seconds_to_goal(arguments: list[object], goal: float) -> tuple[float, str]:
+def seconds_to_goal(arguments: list[object], goal: float, caches: Path) -> tuple[float, str]:
     """Infinite, if it never gets there; and its last evaluation."""
     started, last = time.perf_counter(), ""
     with (
@@ -33,6 +37,7 @@ def seconds_to_goal(arguments: list[object], goal: float) -> tuple[float, str]:
         subprocess.Popen(
             [sys.executable, "-m", *map(str, arguments)],
             cwd=Path(__file__).parent.parent,
+            env=os.environ | {name: str(caches / name) for name in CACHES},
             stdout=subprocess.PIPE,
             stderr=errors,
             text=True,
@@ -59,14 +64,17 @@ def main() -> None:
     options = parser.parse_args()
     goal = RACES[options.preset].goal
     print(f"{get_backend(options.device).hardware()}; the goal is {goal}\n")
-    print("| | median, s | each seed |\n| --- | --- | --- |", flush=True)
+    print("| | cold, s | warm median, s | each seed |\n| --- | --- | --- | --- |", flush=True)
     for name in options.runners:
+        # The first run starts with empty caches, and warms them for the others.
         with tempfile.TemporaryDirectory() as folder:
-            runs = [
-                seconds_to_goal(command(name, options, seed, folder), goal) for seed in range(3)
+            (cold, _), *runs = [
+                seconds_to_goal(command(name, options, seed, f"{folder}/run"), goal, Path(folder))
+                for seed in (0, 0, 1, 2)
             ]
+        median = statistics.median(seconds for seconds, _ in runs)
         each = "; ".join(f"{seconds:.1f} s, {last}" for seconds, last in runs)
-        print(f"| {name} | {statistics.median(x for x, _ in runs):.1f} | {each} |", flush=True)
+        print(f"| {name} | {cold:.1f} | {median:.1f} | {each} |", flush=True)
 
 
 if __name__ == "__main__":
