@@ -104,4 +104,5 @@ def main() -> None:
         sys.exit("a loss was wrong, so these times do not count")
 
 
-main()
+if __name__ == "__main__":
+    main()

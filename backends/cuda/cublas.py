@@ -27,6 +27,8 @@ COMPUTE_32F, COMPUTE_64F, COMPUTE_TF32 = 68, 70, 77
 FULL_ALIGNMENT = 256
 # The library launches one grid layer for each matrix of a batch.
 MAX_BATCH = 65535
+# A product this large has the heuristic's first few algorithms timed at its first call.
+TIMED_FLOPS, CANDIDATES, TRIALS = 1 << 35, 8, 3
 
 # By activation, and whether there is a bias. GELU also stores its input, for backward.
 EPILOGUES = {
@@ -60,6 +62,7 @@ class Problem(NamedTuple):
     batch: int
     epilogue: int
     allow_tf32: bool
+    deterministic: bool
 
 
 class Operand(NamedTuple):
@@ -73,7 +76,7 @@ class Operand(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _split(
-    operands: tuple[tuple[Any, ...], ...], epilogue: int, allow_tf32: bool
+    operands: tuple[tuple[Any, ...], ...], options: tuple[int, bool, bool]
 ) -> list[tuple[Problem, list[int]]]:
     """The library's calls for a, b and out, each with the offsets of its three matrices."""
     arrays = [Operand(*x) for x in operands]
@@ -84,7 +87,7 @@ def _split(
     starts = [range(0, n, MAX_BATCH if i == inner else 1) for i, n in enumerate(lengths)]
     return [
         (
-            Problem(a, b, out, min(MAX_BATCH, lengths[inner] - index[inner]), epilogue, allow_tf32),
+            Problem(a, b, out, min(MAX_BATCH, lengths[inner] - index[inner]), *options),
             [sum(map(int.__mul__, index, steps)) for steps in strides],
         )
         for index in itertools.product(*starts)
@@ -112,7 +115,7 @@ def _set(setter: Any, target: int, attribute: int, value: int, kind: Any) -> Non
 
 
 class Plan:
-    """The descriptors of one problem, and the algorithm that cuBLASLt's heuristic picks for it."""
+    """The descriptors of one problem, and the algorithm chosen for it."""
 
     def __init__(self, handle: int, problem: Problem, pointers: dict[int, int]) -> None:
         self.handle = handle
@@ -134,9 +137,15 @@ class Plan:
             describe(lt.MatmulDescAttribute.EPILOGUE_AUX_LD, problem.out.columns, c_int64)
         self.point(pointers)
         self.a, self.b, self.out = (self._layout(x, problem.batch) for x in problem[:3])
-        self.choice = self._choose(problem)
-        self.algorithm = self.choice.ctypes.data
-        self.workspace_bytes = int(self.choice["workspace_size"][0])
+        flops = 2 * problem.a.rows * problem.a.columns * problem.out.columns * problem.batch
+        self.out_bytes = problem.out.rows * problem.out.pitch * problem.out.dtype.itemsize
+        is_timed = flops >= TIMED_FLOPS and problem.batch == 1 and not problem.deterministic
+        self.candidates = self._candidates(problem, CANDIDATES if is_timed else 1)
+        self._take(0)
+
+    def _take(self, index: int) -> None:
+        self.algorithm = self.candidates[index:].ctypes.data
+        self.workspace_bytes = int(self.candidates["workspace_size"][index])
 
     def point(self, pointers: dict[int, int]) -> None:
         for attribute, pointer in pointers.items():
@@ -151,8 +160,8 @@ class Plan:
             describe(lt.MatrixLayoutAttribute.STRIDED_BATCH_OFFSET, x.batch_stride, c_int64)
         return layout
 
-    def _choose(self, problem: Problem) -> Any:
-        choice, found = np.zeros(1, lt.matmul_heuristic_result_dtype), np.zeros(1, np.int32)
+    def _candidates(self, problem: Problem, most: int) -> Any:
+        choice, found = np.zeros(most, lt.matmul_heuristic_result_dtype), np.zeros(1, np.int32)
         preference, wish = lt.matmul_preference_create(), lt.MatmulPreferenceAttribute
         prefer = functools.partial(_set, lt.matmul_preference_set_attribute, preference)
         try:
@@ -165,7 +174,7 @@ class Plan:
             prefer(wish.MIN_ALIGNMENT_D_BYTES, problem.out.alignment, c_uint32)
             lt.matmul_algo_get_heuristic(
                 self.handle, self.operation, self.b, self.a, self.out, self.out,
-                preference, 1, choice.ctypes.data, found.ctypes.data,
+                preference, most, choice.ctypes.data, found.ctypes.data,
             )  # fmt: skip
         except lt.cuBLASLtError as error:
             raise NoAlgorithm(f"cuBLASLt refused {problem}: {error}") from None
@@ -173,9 +182,29 @@ class Plan:
             lt.matmul_preference_destroy(preference)
         if not found[0]:
             raise NoAlgorithm(f"cuBLASLt has no kernel for {problem}")
-        return choice
+        return choice[: found[0]]
 
     def run(self, a: int, b: int, out: int, addend: int) -> None:
+        if len(self.candidates) > 1 and not cupy.cuda.get_current_stream().is_capturing():
+            # A trial must not add to a total.
+            spare = cupy.cuda.alloc(self.out_bytes if addend == out else 0)
+            self._keep_quickest(a, b, spare.ptr or out, addend)
+        self._launch(a, b, out, addend)
+
+    def _keep_quickest(self, *addresses: int) -> None:
+        stream, count = cupy.cuda.get_current_stream(), len(self.candidates)
+        marks = [stream.record(cupy.cuda.Event())]
+        for trial in range(TRIALS * count):
+            self._take(trial % count)
+            self._launch(*addresses)
+            marks.append(stream.record(cupy.cuda.Event()))
+        stream.synchronize()
+        times = [cupy.cuda.get_elapsed_time(*pair) for pair in itertools.pairwise(marks)]
+        best = int(np.reshape(times, (TRIALS, count)).min(0).argmin())
+        self.candidates = self.candidates[best : best + 1]
+        self._take(0)
+
+    def _launch(self, a: int, b: int, out: int, addend: int) -> None:
         # From the pool each time: streams and graphs then never share one.
         workspace = cupy.cuda.alloc(self.workspace_bytes)
         lt.matmul(
@@ -218,7 +247,8 @@ class Cublas:
             (b.dtype, b.shape, b.strides, right % FULL_ALIGNMENT),
             (out.dtype, out.shape, out.strides, (target | added) % FULL_ALIGNMENT),
         )
-        for problem, offsets in _split(operands, epilogue, settings.allow_tf32):
+        options = epilogue, settings.allow_tf32, settings.deterministic
+        for problem, offsets in _split(operands, options):
             addresses = left + offsets[0], right + offsets[1], target + offsets[2]
             self._plan(problem, pointers).run(*addresses, added)
 

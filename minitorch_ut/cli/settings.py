@@ -18,7 +18,7 @@ FAST = dict(arch="llama", schedule="linear", min_lr=0.0, warmup=10, lr=6e-3, muo
 FAST_PRESETS: dict[str, dict[str, Any]] = {
     "tiny": FAST
     | dict(steps=210, tied=False, init="fan-in", warmup=2, lr=0.015, beta1=0.8, weight_decay=0.0),
-    "small": FAST | dict(steps=1350, batch=32, weight_decay=0.2),
+    "small": FAST | dict(steps=750, batch=32, dropout=0.1, weight_decay=0.2),
     "gpt2": FAST | dict(warmup=100, lr=3e-3, muon_lr=0.01),
 }
 FINE_TUNING_LR = 1e-4

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from minitorch_ut import ops
 from minitorch_ut.core.module import Module
 from minitorch_ut.core.parameter import Buffer
 from minitorch_ut.core.tensor import Tensor
@@ -19,14 +18,12 @@ STEPS_AHEAD = 32
 
 
 class Feed(Module):
-    """A step has `parts` batches of [rows, context], and `rates` learning rates like `like`."""
+    """A step has `parts` batches of [rows, context], and `rates` learning rates."""
 
-    def __init__(self, parts: int, rows: int, context: int, rates: int, like: Tensor) -> None:
-        self.batches = Buffer(
-            ops.zeros((STEPS_AHEAD, parts, 2, rows, context), "int32", like.device)
-        )
-        self.rates = Buffer(ops.zeros((STEPS_AHEAD, rates), like.dtype, like.device))
-        self.place = Buffer(ops.zeros((), "int64", like.device))
+    def __init__(self, parts: int, rows: int, context: int, rates: int) -> None:
+        self.batches = Buffer(np.zeros((STEPS_AHEAD, parts, 2, rows, context), np.int32))
+        self.rates = Buffer(np.zeros((STEPS_AHEAD, rates), np.float32))
+        self.place = Buffer(np.zeros((), np.int64))
 
     def fill(self, batches: Sequence[Sequence[Batch]], rates: Sequence[Sequence[float]]) -> None:
         """With up to `STEPS_AHEAD` steps."""

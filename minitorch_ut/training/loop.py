@@ -53,8 +53,8 @@ class Trainer:
         self._random_state = random_state(parameters[0]._backend)
 
         parts = -(-recipe.batch // (self._rows * world.size))
-        rate = self.optimizers["optimizer"]._rate
-        self._feed = Feed(parts, self._rows, recipe.context, len(self.optimizers), rate)
+        sizes = parts, self._rows, recipe.context, len(self.optimizers)
+        self._feed = Feed(*sizes).to(parameters[0].device, parameters[0].grad.dtype)
         # For each step in the feed, its rates and the data generator's state after it.
         self._fed: deque[tuple[list[float], Any]] = deque()
         self._body: Layer = model

@@ -34,7 +34,8 @@ def merged_ops(device, monkeypatch):
 def test_a_gpt_merges_however_it_is_written(
     device, dtype, own, recomputes, merged_ops, monkeypatch
 ):
-    sizes, ids = (11, 6, 2, 2, 16), np.arange(18).reshape(3, 6) % 11
+    # Too wide for a narrow chain.
+    sizes, ids = (11, 6, 2, 1, 40), np.arange(18).reshape(3, 6) % 11
     model = own_gpt.GPT(*sizes) if own else mt.models.GPT(mt.models.GPTConfig(*sizes))
     model.to(device, dtype)
 

@@ -7,7 +7,8 @@ struct Row {
   static constexpr int PER_BLOCK = BLOCK / LANES;
   static constexpr int PACKS = (WIDTH / PACK + LANES - 1) / LANES;
 
-  __device__ static i64 first() { return i64(blockIdx.x) * PER_BLOCK + threadIdx.x / LANES; }
+  // From the end: the matmul before this wrote those rows last, so they are still in the cache.
+  __device__ static i64 first(i64 rows) { return rows - 1 - i64(blockIdx.x) * PER_BLOCK - threadIdx.x / LANES; }
   __device__ static float mean(float sum) { return reduce<LANES>(sum, Sum()) / WIDTH; }
 
   // Calls visit(pack, column) for each of this thread's packs.
@@ -45,8 +46,8 @@ __global__ void __launch_bounds__(BLOCK)
     layer_norm(T* __restrict__ y, float* __restrict__ stats, const T* __restrict__ x,
                const T* __restrict__ weight, const T* __restrict__ bias, i64 rows, float eps) {
   using R = Row<WIDTH, PACK, LANES>;
-  const i64 row = R::first();
-  if (row >= rows) return;
+  const i64 row = R::first(rows);
+  if (row < 0) return;
 
   Pack<T, PACK> inputs[R::PACKS];
   R::each([&](int pack, int column) { inputs[pack] = load<PACK>(x + row * WIDTH + column); });
@@ -85,7 +86,7 @@ __global__ void __launch_bounds__(BLOCK)
   using R = Row<WIDTH, PACK, LANES>;
   float weight_sums[R::PACKS][PACK] = {}, bias_sums[R::PACKS][PACK] = {}, dx_sums[R::PACKS][PACK] = {};
 
-  for (i64 row = R::first(); row < rows; row += i64(gridDim.x) * R::PER_BLOCK) {
+  for (i64 row = R::first(rows); row >= 0; row -= i64(gridDim.x) * R::PER_BLOCK) {
     const float mean = stats[2 * row], inverse = stats[2 * row + 1];
     Pack<T, PACK> inputs[R::PACKS], grads[R::PACKS], results[R::PACKS];
     R::each([&](int pack, int column) {
