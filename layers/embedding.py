@@ -3,9 +3,9 @@
 from minitorch_ut import ops
 from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.ops.checks import check_sizes
-from minitorch_ut.core.parameter import Parameter
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import DTypeError
+from minitorch_ut.layers.starting import first_matrix
 
 
 class Embedding(Layer):
@@ -14,7 +14,7 @@ class Embedding(Layer):
     def __init__(self, count: int, width: int) -> None:
         super().__init__()
         check_sizes("Embedding", count=count, width=width)
-        self.weight = Parameter(ops.randn((count, width)))
+        self.weight = first_matrix((count, width), ops.randn)
 
     def forward(self, ids: Tensor) -> Tensor:
         self.save(ids)

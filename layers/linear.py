@@ -7,6 +7,7 @@ from minitorch_ut.core.ops.dense import check_activation
 from minitorch_ut.core.parameter import Parameter, grad_buffer
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.layers.fusion import Fusion
+from minitorch_ut.layers.starting import first_matrix
 
 
 class Linear(Layer):
@@ -26,7 +27,9 @@ class Linear(Layer):
         check_sizes("Linear", in_features=in_features, out_features=out_features)
         check_activation("Linear", activation)
         bound = in_features**-0.5
-        self.weight = Parameter((ops.rand((in_features, out_features)) - 0.5) * (2 * bound))
+        self.weight = first_matrix(
+            (in_features, out_features), lambda shape: (ops.rand(shape) - 0.5) * (2 * bound)
+        )
         self.bias = Parameter((ops.rand(out_features) - 0.5) * (2 * bound)) if bias else None
         self.activation = activation
 

@@ -15,6 +15,7 @@ from minitorch_ut.layers import (
     TiedHead,
 )
 from minitorch_ut.layers.attention import check_heads
+from minitorch_ut.layers.starting import matrices_drawn_later
 from minitorch_ut.models.language import Sizes, initialize
 
 
@@ -41,6 +42,7 @@ class LlamaConfig(Sizes):
 class Llama(Sequential):
     """Ids [batch, length] to the next token's logits [batch, length, vocab_size]."""
 
+    @matrices_drawn_later()
     def __init__(self, config: LlamaConfig) -> None:
         tokens = Embedding(config.vocab_size, config.width)
         super().__init__(

@@ -6,6 +6,7 @@ import pytest
 import minitorch_ut as mt
 from minitorch_ut import layers, ops
 from minitorch_ut.backends import get_backend
+from minitorch_ut.core import dispatch
 from tests.helpers import assert_close, assert_equal, gradients, normal, training_step
 
 
@@ -27,6 +28,24 @@ def test_attention_reaches_cudnn(cuda, options):
         pytest.skip("cuDNN's attention needs sm_80")
     x = ops.randn((1, 2, 128, 96), "bfloat16", cuda)
     assert ops.attention(x, x, x, **options)[1].memo.shape == (1, 2, 128, 1)
+
+
+@pytest.mark.parametrize(
+    "key",
+    [np.s_[:, :8], np.s_[:, 1:9], np.s_[::-1, 4:12], np.s_[:, :1], np.s_[0, :8], np.s_[:, ::2]],
+)
+@pytest.mark.parametrize("other", ["bfloat16", "float64", "uint8"])
+def test_elementwise_ops_by_packs_or_not(cuda, key, other):
+    a, b = np.arange(48.0).reshape(6, 8), np.arange(96.0).reshape(6, 16)
+    x, y = mt.tensor(a, "float32", cuda), mt.tensor(b, device=cuda).astype(other)[key]
+    assert_equal(ops.where(y > 20, x + y, 7.0), np.where(b[key] > 20, a + b[key], 7))
+
+
+def test_a_product_whose_algorithms_are_timed_adds_once(cuda):
+    ones, total = ops.ones((4096, 2048), "bfloat16", cuda), ops.ones((2048, 2048), device=cuda)
+    for expected in (4097, 8193):
+        dispatch.run("accumulate_matmul", total, ones.T, ones, updates=[total])
+        assert (total.min().item(), total.max().item()) == (expected, expected)
 
 
 @pytest.mark.parametrize("channels", [(1, 32, 1), (32, 64, 1), (16, 16, 16)])

@@ -90,6 +90,12 @@ def test_attention(cuda, launched, queries, keys, width, causal, shared, dropout
     assert_all_close(fused, run(), "bfloat16")
 
 
+@pytest.mark.parametrize(("keys", "dropout"), [(4224, 0.0), (640, 0.1)])
+def test_long_contexts_are_left_to_cudnn(cuda, launched, keys, dropout):
+    x = ops.randn((1, 1, keys, 64), "bfloat16", cuda)
+    assert ops.attention(x, x, x, dropout=dropout)[1].memo.shape == (1, 1, keys, 1)
+
+
 @pytest.mark.parametrize("bias", [False, True])
 def test_a_linear_that_widens(cuda, launched, bias):
     make = Maker(cuda, "bfloat16", False)

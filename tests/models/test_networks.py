@@ -1,11 +1,22 @@
 """MLP, ResNet and Transformer."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import minitorch_ut as mt
 from minitorch_ut import layers, models
-from tests.helpers import assert_close, normal, scrambled, training_step
+from minitorch_ut.layers import starting
+from tests.helpers import (
+    assert_close,
+    assert_same_state,
+    normal,
+    scrambled,
+    small_gpt,
+    small_llama,
+    training_step,
+)
 
 RNG = np.random.default_rng(0)
 SOURCE, TARGET, LENGTHS = (
@@ -88,3 +99,12 @@ def test_sinusoidal_positions_and_their_cache(device):
     model = layers.Sequential(layers.Embedding(7, 4), layer, block).to(device).eval()
     decoder = models.CachedDecoder(model, 5)
     assert_close(np.hstack([decoder(x) for x in np.split(SOURCE, [3, 4], 1)]), model(SOURCE))
+
+
+@pytest.mark.parametrize("make", [small_gpt, lambda: small_llama(tied=False)])
+def test_skipping_the_layers_own_draws_changes_no_weight(make, monkeypatch):
+    mt.seed(0)
+    skipped = make().state_dict()
+    monkeypatch.setattr(starting, "_skipped", mock.Mock(get=lambda: False))
+    mt.seed(0)
+    assert_same_state(skipped, make().state_dict())

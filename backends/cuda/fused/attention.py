@@ -26,6 +26,8 @@ from minitorch_ut.backends.settings import settings
 MASK = struct.Struct("=Q7q")
 # Up to this many keys, cuDNN's deterministic backward is also its quicker one on Hopper.
 SHORT_CONTEXT = 256
+# Past this many, cuDNN is quicker than our own kernels.
+LONG_CONTEXT, LONG_CONTEXT_WITH_DROPOUT = 4096, 512
 
 
 def _row_geometry(x: Array) -> tuple[int, int, int, int]:
@@ -124,12 +126,14 @@ class AttentionOps(FusedOps):
         options: AttentionOptions,
     ) -> Arrays:
         """bfloat16, head width 8n up to 128"""
-        is_own = self.capability == 90 and allow is None and takes(q, k, v, options)
-        if not (is_own or self.suits_cudnn(q, k, v, allow, options)):
+        can_own = self.capability == 90 and allow is None and takes(q, k, v, options)
+        is_long = k.shape[2] > (LONG_CONTEXT_WITH_DROPOUT if options.dropout else LONG_CONTEXT)
+        by_cudnn = (is_long or not can_own) and self.suits_cudnn(q, k, v, allow, options)
+        if not (can_own or by_cudnn):
             return super().attention(q, k, v, allow, key, options)
         batch, heads, length, width = q.shape
         out = self.empty((batch, length, heads, width), BFLOAT16)
-        if is_own:
+        if not by_cudnn:
             return out, self._own_attention(q, k, v, key, options).forward(out.swapaxes(1, 2))
         stats = self.empty((batch, heads, length, 1), FLOAT32)
         bias, sees, options = self._bias(q, k, allow, options)

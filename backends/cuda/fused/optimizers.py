@@ -1,7 +1,7 @@
 """The gradient norm, SGD and AdamW, over up to 64 parameters a launch."""
 
+import functools
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,25 +19,30 @@ MAX_TENSORS, CHUNK = 64, 4096
 TENSOR = np.dtype([("arrays", "u8", 5), ("size", "i8"), ("first_block", "i4"), ("position", "i4")])
 
 
-def _tables(
-    grads: list[Array], *others: list[Any], positions: Shape = ()
-) -> Iterator[tuple[Any, int]]:
+def _tables(grads: list[Array], *others: list[Any], positions: Shape = ()) -> list[tuple[Any, int]]:
     """Each launch's `Tensors` and number of blocks. `others` follow the order of its fields."""
-    for start in range(0, len(grads), MAX_TENSORS):
+    addresses = tuple([tuple(map(address, arrays)) for arrays in (grads, *others)])
+    return _packed_tables(tuple([grad.size for grad in grads]), addresses, positions)
+
+
+@functools.lru_cache(maxsize=64)
+def _packed_tables(
+    all_sizes: Shape, addresses: tuple[Shape, ...], positions: Shape
+) -> list[tuple[Any, int]]:
+    tables = []
+    for start in range(0, len(all_sizes), MAX_TENSORS):
         part = slice(start, start + MAX_TENSORS)
-        sizes = [grad.size for grad in grads[part]]
+        sizes = all_sizes[part]
         firsts = [0, *itertools.accumulate(blocks_for(size, CHUNK) for size in sizes)]
         table = np.zeros(MAX_TENSORS, TENSOR)
         table["first_block"] = firsts[-1]
         used = table[: len(sizes)]
-        used["size"], used["first_block"], used["position"] = (
-            sizes,
-            firsts[:-1],
-            positions[part] or 0,
-        )
-        for field, arrays in enumerate((grads, *others)):
-            used["arrays"][:, field] = [address(x) for x in arrays[part]]
-        yield table.view(np.uint8).view(f"V{table.nbytes}"), firsts[-1]
+        used["size"], used["first_block"] = sizes, firsts[:-1]
+        used["position"] = positions[part] or 0
+        for field, column in enumerate(addresses):
+            used["arrays"][:, field] = column[part]
+        tables.append((table.view(np.uint8).view(f"V{table.nbytes}"), firsts[-1]))
+    return tables
 
 
 class OptimizerOps(FusedOps):
@@ -45,7 +50,7 @@ class OptimizerOps(FusedOps):
         """float32 masters"""
         if grads[0].dtype != FLOAT32:
             return super().begin_step(grads, counts, active)
-        tables = list(_tables(grads))
+        tables = _tables(grads)
         partials, done = self.empty((sum(grid for _, grid in tables),), FLOAT32), 0
         for table, grid in tables:
             self.launch("optimizers.square_sums", (), grid, (partials[done:], table))

@@ -1,0 +1,32 @@
+"""A layer's first weights, which need not be drawn if its model is about to draw its own."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from minitorch_ut import ops
+from minitorch_ut.core.ops.random import next_key
+from minitorch_ut.core.parameter import Parameter
+from minitorch_ut.core.tensor import Tensor
+
+_skipped: ContextVar[bool] = ContextVar("skipped", default=False)
+
+
+@contextmanager
+def matrices_drawn_later() -> Iterator[None]:
+    """Within this, they start as zeros. A large model would spend a second on them."""
+    token = _skipped.set(True)
+    try:
+        yield
+    finally:
+        _skipped.reset(token)
+
+
+def first_matrix(shape: tuple[int, int], draw: Callable[[tuple[int, int]], Tensor]) -> Parameter:
+    """`draw` takes one random key."""
+    if not _skipped.get():
+        return Parameter(draw(shape))
+    zero = ops.zeros(())
+    # Taken all the same, so that a seed gives the same later draws either way.
+    next_key(zero._backend)
+    return Parameter(zero.broadcast_to(shape))
