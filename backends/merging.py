@@ -5,6 +5,8 @@ serves any model that makes these calls, however its layers are written.
 """
 
 import dataclasses
+import itertools
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,7 +29,11 @@ class _Merger:
     def __init__(self, program: Program) -> None:
         self.slots, self.outputs = program.slots, set(program.outputs)
         self.done: list[Instruction] = []
-        self.ahead = [dataclasses.replace(x) for x in program.instructions]
+        self.ahead = deque(dataclasses.replace(x) for x in program.instructions)
+        self.users: dict[int, list[Instruction]] = defaultdict(list)
+        for instruction in self.ahead:
+            for slot in instruction.slots():
+                self.users[slot].append(instruction)
 
     def apply_rules(self) -> None:
         rules: dict[str, list[Callable[[Instruction], Instruction | None]]] = {
@@ -37,7 +43,7 @@ class _Merger:
             "attention_backward": [self.with_row_sums],
         }
         while self.ahead:
-            first = self.ahead.pop(0)
+            first = self.ahead.popleft()
             for rule in rules.get(first.op, ()):
                 first = rule(first) or first
             self.done.append(first)
@@ -63,7 +69,7 @@ class _Merger:
                 and {*dtypes, self.slots[other.slot].dtype} == {dtype}
                 and other.slot not in first.slots_written()
                 and total not in self.outputs
-                and self.is_only_user(later, result)
+                and self.is_used_once(result)
             ):
                 self.take(later)
                 self.rename(total, result, whole)
@@ -81,7 +87,7 @@ class _Merger:
                 grad == Ref(result, None)
                 and x.slot != result
                 and len(dtypes) == 1
-                and self.is_only_user(later, result)
+                and self.is_used_once(result)
             ):
                 again = [each for each in self.movable("activation") if each.args == (x, kind)]
                 for each in (later, *again[:1]):
@@ -112,23 +118,22 @@ class _Merger:
         """The coming instructions of `op` that could as well run next."""
         used: set[int] = set()
         written: set[int] = set()
-        for later in self.ahead[:REACH]:
+        for later in list(itertools.islice(self.ahead, REACH)):
             reads, writes = later.slots_read(), set(later.slots_written())
             if later.op == op and written.isdisjoint(reads) and used.isdisjoint(writes):
                 yield later
             used |= later.slots()
             written |= writes
 
-    def is_only_user(self, user: Instruction, slot: int) -> bool:
-        return slot not in self.outputs and not any(
-            slot in x.slots() for x in self.ahead if x is not user
-        )
+    def is_used_once(self, slot: int) -> bool:
+        """By one instruction, besides the one that makes it."""
+        return slot not in self.outputs and len(self.users[slot]) == 2
 
     def layout(self, ref: Ref) -> Layout:
         return ref.layout or self.slots[ref.slot].layout
 
     def take(self, instruction: Instruction) -> None:
-        self.ahead = [x for x in self.ahead if x is not instruction]
+        del self.ahead[next(i for i, x in enumerate(self.ahead) if x is instruction)]
 
     def rename(self, old: int, new: int, whole: Layout) -> None:
         def renamed(arg: Any) -> Any:
@@ -136,9 +141,8 @@ class _Merger:
                 return [renamed(item) for item in arg]
             return Ref(new, arg.layout or whole) if type(arg) is Ref and arg.slot == old else arg
 
-        for later in self.ahead:
-            if old in later.slots():
-                later.args, later.updates = tuple(map(renamed, later.args)), renamed(later.updates)
+        for later in self.users[old]:
+            later.args, later.updates = tuple(map(renamed, later.args)), renamed(later.updates)
 
 
 def _result(instruction: Instruction) -> int:

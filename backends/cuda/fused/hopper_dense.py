@@ -20,8 +20,9 @@ from minitorch_ut.backends.settings import settings
 
 # As in the kernels.
 PATCH, PAIR, SHARED_BYTES = 128, 2, 28 * BOX_BYTES + 1024
-# From this size on, the second output of backward's kernel hides behind its multiplying.
+# An activation this large is worth the time that backward's kernel takes to store it again.
 RECOMPUTED_BYTES = 64 << 20
+# With no activation, it beats cuBLASLt only from this many outputs for each input.
 MIN_WIDENING = 2
 
 
@@ -35,7 +36,6 @@ class HopperDenseOps(DenseOps):
         residual: Array | None,
     ) -> Arrays:
         """float32, bfloat16"""
-        # With no activation to save a pass on, it wins only where stores are much of the work.
         widens = residual is None and weight.shape[1] >= MIN_WIDENING * len(weight)
         if not ((activation or widens) and self._suits_patches(x, weight, weight.shape[1])):
             return super().linear(x, weight, bias, activation, residual)

@@ -36,7 +36,8 @@ struct Shared {
 
   __device__ static Shared& ready() {
     Shared& shared = shared_memory_as<Shared>();
-    if (threadIdx.x <= STAGES) (&shared.own_loaded)[threadIdx.x].init(1);
+    if (threadIdx.x < STAGES) shared.filled[threadIdx.x].init(1);
+    if (threadIdx.x == 0) shared.own_loaded.init(1);
     __syncthreads();
     return shared;
   }
@@ -99,12 +100,15 @@ struct Scores {
     }
   }
 
-  // The factor that `dropout` gives the weights as [batch, heads, queries, keys], of under 2^32.
+  // By the same mask as the unfused op's. There are fewer than 2^32 weights.
   __device__ float dropout(int i) const {
     const u32 row = Square::row(Square::half(i)), column = Square::column(i);
-    const u32 query = problem.head_index(queries) * problem.queries + queries.row + (BY_KEY ? column : row);
-    const u32 index = query * problem.keys + first_key + (BY_KEY ? row : column);
-    return Key(problem.dropout_key).keeps(index, problem.dropout_threshold) ? problem.dropout_scale : 0;
+    const u32 first_query = problem.head_index(queries) * problem.queries + queries.row;
+    const u32 query = first_query + (BY_KEY ? column : row);
+    const u32 key = first_key + (BY_KEY ? row : column);
+    const u32 index = query * problem.keys + key;
+    const bool kept = Key(problem.dropout_key).keeps(index, problem.dropout_threshold);
+    return kept ? problem.dropout_scale : 0;
   }
 };
 
@@ -202,7 +206,7 @@ __global__ void __launch_bounds__(GROUP, DROPS ? 3 : 4)
   const Corner at = corner_of(gridDim.x - 1 - blockIdx.x, problem.queries, problem.heads);
   const int steps = problem.last_key(at.row + BOX - 1) / BOX + 1;
   auto& [queries, grads] = shared.own;
-  // Needed only at first, so they borrow the second stage.
+  // The outputs are needed only at first, so they borrow the second stage.
   Box& outputs = shared.streamed[1][0];
   if (leads_group()) {
     shared.own_loaded.announce(3 * sizeof(Box));
@@ -280,7 +284,8 @@ __global__ void __launch_bounds__(GROUP, DROPS ? 2 : 3)
   const int steps_per_head = query_boxes - first, steps = steps_per_head * problem.group;
   const auto queries_of = [&](int step) {
     const int head = problem.group == 1 ? 0 : step / steps_per_head;
-    return Corner{(first + step - head * steps_per_head) * BOX, 0, at.head * problem.group + head, at.batch};
+    const int box = first + step - head * steps_per_head;
+    return Corner{box * BOX, 0, at.head * problem.group + head, at.batch};
   };
   const auto stream_queries = [&](int step) {
     if (!leads_group() || step >= steps) return;

@@ -66,7 +66,8 @@ __device__ inline void serve_doors(Shared& shared, const Product& product, int g
     Barrier& ready = shared.doors[group][half].ready;
     ready.announce(loads ? 2 * sizeof(Box) : 0);
     for (int i = 0; loads && i < 2; ++i) {
-      shared.boxes[group][half][i].load(product.x, {patch.row + half * BOX, patch.column + i * BOX}, ready);
+      const Corner at{patch.row + half * BOX, patch.column + i * BOX};
+      shared.boxes[group][half][i].load(product.x, at, ready);
     }
   };
   Corner patch = product.corner(group);

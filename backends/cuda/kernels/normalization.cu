@@ -8,7 +8,10 @@ struct Row {
   static constexpr int PACKS = (WIDTH / PACK + LANES - 1) / LANES;
 
   // From the end: the matmul before this wrote those rows last, so they are still in the cache.
-  __device__ static i64 first(i64 rows) { return rows - 1 - i64(blockIdx.x) * PER_BLOCK - threadIdx.x / LANES; }
+  __device__ static i64 first(i64 rows) {
+    return rows - 1 - i64(blockIdx.x) * PER_BLOCK - threadIdx.x / LANES;
+  }
+
   __device__ static float mean(float sum) { return reduce<LANES>(sum, Sum()) / WIDTH; }
 
   // Calls visit(pack, column) for each of this thread's packs.
@@ -84,7 +87,8 @@ __global__ void __launch_bounds__(BLOCK)
                         const T* __restrict__ weight, const float* __restrict__ stats,
                         const T* __restrict__ residual_grad, i64 rows) {
   using R = Row<WIDTH, PACK, LANES>;
-  float weight_sums[R::PACKS][PACK] = {}, bias_sums[R::PACKS][PACK] = {}, dx_sums[R::PACKS][PACK] = {};
+  float weight_sums[R::PACKS][PACK] = {}, bias_sums[R::PACKS][PACK] = {};
+  float dx_sums[R::PACKS][PACK] = {};
 
   for (i64 row = R::first(rows); row >= 0; row -= i64(gridDim.x) * R::PER_BLOCK) {
     const float mean = stats[2 * row], inverse = stats[2 * row + 1];
