@@ -117,12 +117,12 @@ struct Tiles {
   Tile result, extra;
 };
 
-// `Ending` is made for each patch. Its `transform` takes eight sums, and its `inspect` sees the
-// boxes of each half of the result.
+// `Ending` is made for each half of a patch. Its `transform` takes eight sums, and its `inspect`
+// sees the boxes of the result.
 template <typename Ending, bool BACKWARD, int RESULTS, typename Bias>
 __device__ inline void compute_patches(Shared& shared, const Product& product, int group, Bias bias) {
   for (int turn = group, round = 0; product.corner(turn).row >= 0; turn += 2, round += RESULTS) {
-    const Ending ending(bias, product.corner(turn).column, product.width);
+    const int column = product.corner(turn).column;
     Half halves[2] = {};
     multiply_patch<BACKWARD>(shared, halves, turn, (product.inner + BOX - 1) / BOX);
     const auto through_door = [&](int half, int result, auto write) {
@@ -136,6 +136,8 @@ __device__ inline void compute_patches(Shared& shared, const Product& product, i
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       through_door(half, 0, [&](Box* boxes) {
+        // With its loads any earlier, the compiler would work out both halves before it stored one.
+        const Ending ending(bias, column, product.width);
 #pragma unroll
         for (int part = 0; part < PARTS; ++part) {
           const Tiles tiles = ending.transform(&halves[half][8 * part], boxes[part / 4], part);
