@@ -8,10 +8,6 @@ using u64 = unsigned long long;
 constexpr int GROUP = 4 * WARP;
 constexpr int BOX = 64;
 
-__device__ inline u32 shared_address(const void* pointer) {
-  return u32(__cvta_generic_to_shared(pointer));
-}
-
 template <typename T>
 __device__ inline T& shared_memory_as() {
   extern __shared__ __align__(1024) u8 shared_memory[];
@@ -105,14 +101,7 @@ struct alignas(1024) Box {
                  : "memory");
   }
 
-  __device__ Tile read(int part) const {
-    Tile tile;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(tile.pairs[0]), "=r"(tile.pairs[1]), "=r"(tile.pairs[2]), "=r"(tile.pairs[3])
-                 : "r"(lane_address(part))
-                 : "memory");
-    return tile;
-  }
+  __device__ Tile read(int part) const { return Tile::from_lanes(lane_address(part)); }
 
   __device__ void write(int part, const Tile& tile) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(tile.pairs[0]),

@@ -4,6 +4,10 @@
 
 constexpr int SIDE = 16;
 
+__device__ inline u32 shared_address(const void* pointer) {
+  return u32(__cvta_generic_to_shared(pointer));
+}
+
 // A lane holds four pairs of neighbours: one in each quarter, the left two quarters first.
 __device__ inline int row_of(int pair) { return threadIdx.x % WARP / 4 + pair % 2 * 8; }
 __device__ inline int column_of(int pair) { return threadIdx.x % 4 * 2 + pair / 2 * 8; }
@@ -30,10 +34,15 @@ struct Tile {
   }
 
   __device__ static Tile from_shared(const bf16* corner, int pitch) {
+    return from_lanes(lane_address(corner, pitch));
+  }
+
+  // Each lane gives the address of eight neighbours in shared memory.
+  __device__ static Tile from_lanes(u32 address) {
     Tile tile;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(tile.pairs[0]), "=r"(tile.pairs[1]), "=r"(tile.pairs[2]), "=r"(tile.pairs[3])
-                 : "r"(lane_address(corner, pitch))
+                 : "r"(address)
                  : "memory");
     return tile;
   }
@@ -67,7 +76,7 @@ struct Tile {
   // Each lane names eight neighbours.
   __device__ static u32 lane_address(const bf16* corner, int pitch) {
     const int lane = threadIdx.x % WARP;
-    return u32(__cvta_generic_to_shared(corner + lane % SIDE * pitch + lane / SIDE * 8));
+    return shared_address(corner + lane % SIDE * pitch + lane / SIDE * 8);
   }
 };
 
