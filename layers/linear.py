@@ -26,11 +26,13 @@ class Linear(Layer):
         super().__init__()
         check_sizes("Linear", in_features=in_features, out_features=out_features)
         check_activation("Linear", activation)
-        bound = in_features**-0.5
-        self.weight = first_matrix(
-            (in_features, out_features), lambda shape: (ops.rand(shape) - 0.5) * (2 * bound)
-        )
-        self.bias = Parameter((ops.rand(out_features) - 0.5) * (2 * bound)) if bias else None
+
+        def draw(shape: tuple[int, ...]) -> Tensor:
+            bound: float = in_features**-0.5
+            return (ops.rand(shape) - 0.5) * (2 * bound)
+
+        self.weight = first_matrix((in_features, out_features), draw)
+        self.bias = Parameter(draw((out_features,))) if bias else None
         self.activation = activation
 
     def forward(

@@ -108,14 +108,14 @@ def download(tensor: Tensor) -> NDArray[Any]:
 
 
 def _lower(args: Sequence[Any], convert: Any) -> list[Any]:
-    return [
-        convert(arg)
-        if isinstance(arg, Tensor)
-        else _lower(arg, convert)
-        if type(arg) is list
-        else arg
-        for arg in args
-    ]
+    lowered = []
+    for arg in args:
+        if isinstance(arg, Tensor):
+            arg = convert(arg)
+        elif type(arg) is list:
+            arg = _lower(arg, convert)
+        lowered.append(arg)
+    return lowered
 
 
 def _common_backend(op: str, args: tuple[Any, ...], tensors: list[Tensor]) -> Backend:
