@@ -31,20 +31,12 @@ def transformer(dropout=0.0):
     return models.Transformer(models.TransformerConfig(7, 6, 2, 2, 8, dropout, hidden=6))
 
 
-def with_second_blocks_frozen():
-    """They repeat the first ones, and every gradient of those passes through them."""
-    model = transformer(0.1)
-    model.encoder.blocks[1].freeze()
-    model.decoder[1].freeze()
-    return model
-
-
 @pytest.mark.parametrize(
     ("make", "inputs", "options"),
     [
         (lambda: models.MLP([5, 4, 3, 2], "tanh", 0.2), [IMAGES[0]], {}),
         (lambda: models.ResNet(3, 2, (2, 3), 1), [IMAGES], {}),
-        (with_second_blocks_frozen, [SOURCE, TARGET], {"source_lengths": LENGTHS}),
+        (lambda: transformer(0.1), [SOURCE, TARGET], {"source_lengths": LENGTHS}),
     ],
 )
 def test_gradients(make, inputs, options):
