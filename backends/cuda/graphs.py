@@ -1,12 +1,15 @@
 """A program as one CUDA graph; or as several, if ranks must talk through the host between them."""
 
 import functools
+import gc
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import cupy
 
 from minitorch_ut.backends.contract import Array, Primitives
+from minitorch_ut.backends.cuda.arena import Arena
 from minitorch_ut.backends.cuda.nccl import Nccl
 from minitorch_ut.backends.program import AVERAGE, Instruction, Program
 
@@ -94,10 +97,7 @@ class Graph:
     ) -> None:
         self.backend = backend
         self.arguments = [backend.empty(x.shape, x.dtype) for x in arguments]
-        # CuPy's pools know nothing of graphs: the shared one would hand this memory to others, and
-        # even a private one frees its idle blocks when memory is short, unless they are held here.
-        self.blocks: list[cupy.cuda.Memory] = []
-        pool = cupy.cuda.MemoryPool(functools.partial(_allocate_and_keep, self.blocks))
+        arena = Arena(backend.index)
         arrays = program.bind(self.arguments, state)
         stream = cupy.cuda.Stream(non_blocking=True)
         branches = Branches(backend, stream)
@@ -108,7 +108,7 @@ class Graph:
                     used = {slot: arrays[slot] for slot in instruction.slots()}
                     self.parts.append(functools.partial(instruction.compute, backend, used))
                 continue
-            with stream, cupy.cuda.using_allocator(pool.malloc):
+            with stream, cupy.cuda.using_allocator(arena.allocate), _without_collections():
                 stream.begin_capture()
                 try:
                     for instruction in run:
@@ -118,6 +118,7 @@ class Graph:
                     branches.join_network()
                     self.parts.append(stream.end_capture().launch)
         self.outputs = [arrays[slot] for slot in program.outputs]
+        self.blocks, arena.blocks = arena.blocks, []
 
     @property
     def reserved_bytes(self) -> int:
@@ -138,9 +139,16 @@ def _talks_through_the_host(instruction: Instruction) -> bool:
     return instruction.op == AVERAGE and not isinstance(instruction.args[1], Nccl)
 
 
-def _allocate_and_keep(blocks: list[cupy.cuda.Memory], size: int) -> cupy.cuda.MemoryPointer:
-    blocks.append(cupy.cuda.Memory(size))
-    return cupy.cuda.MemoryPointer(blocks[-1], 0)
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Freeing another graph waits for the device, which would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _copy(target: Array, source: Array) -> Array:
