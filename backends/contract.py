@@ -9,6 +9,8 @@ Rules for all ops, primitive or coarse:
 - bfloat16 is computed and summed in float32, and rounded once.
 """
 
+import os
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -17,6 +19,7 @@ from numpy.typing import NDArray
 
 from minitorch_ut.backends.dtypes import DType
 from minitorch_ut.backends.layout import Layout, Shape
+from minitorch_ut.errors import DeviceError
 
 if TYPE_CHECKING:
     from minitorch_ut.backends.program import Program
@@ -42,6 +45,28 @@ class Primitives(ABC):
     is_lazy = False
     # Whether it imitates its device for tests, so that "auto" must pass it over.
     is_stand_in = False
+
+    def __init__(self) -> None:
+        # Held for each op and each replay. Kernels share pools, plans and worker threads.
+        self.lock = threading.RLock()
+        self.is_forked = False
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        # The thread that held the old lock may not have come along.
+        self.lock, self.is_forked = threading.RLock(), True
+
+    def refuse_if_forked(self) -> None:
+        """For a device whose driver cannot be shared with a forked process."""
+        if self.is_forked:
+            raise DeviceError(
+                f"{self.device} was opened before this process was forked, and cannot be used in "
+                'it; start workers with multiprocessing.get_context("spawn")'
+            )
+
+    def release_idle_memory(self) -> None:  # noqa: B027
+        """Give back what the pool holds but nothing uses, if it does not do so by itself."""
 
     def submit(self, arrays: list[Array]) -> None:  # noqa: B027
         """Start computing these, so that a lazy back end's pending work cannot pile up."""

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 class Settings:
     deterministic: bool = False
     allow_tf32: bool = False
+    # Graphs of an earlier era are out of date, whatever their modules are.
+    era: int = 0
 
 
 settings = Settings()

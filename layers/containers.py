@@ -7,7 +7,7 @@ from typing import Any
 
 from minitorch_ut.backends.dtypes import FLOATS
 from minitorch_ut.core.calls import Spec
-from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.layer import Layer, discard_call
 from minitorch_ut.core.ops.creation import zeros
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, DTypeError
@@ -60,7 +60,7 @@ class Chain(Layer):
             return fusion.backward_and_add(layers[0], grads, residual_grad)
         layers[first].backpropagate(*grads)
         for layer in reversed(layers[:first]):
-            layer._stack.calls[-1].discard()
+            discard_call(layer)
         return None
 
 
@@ -137,7 +137,7 @@ def checked_layer(owner: str, layer: Any) -> Layer:
 
 def _takes(layer: Layer, option: str) -> bool:
     forward = type(layer).forward
-    if layer._is_wrapper:
+    if layer.__wraps__:
         return _takes(vars(layer)["layer"], option)
     if isinstance(layer, Chain) and forward in (Sequential.forward, Residual.forward):
         return any(_takes(child, option) for child in layer._children())

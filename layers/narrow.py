@@ -22,10 +22,10 @@ class LinearChain(Layer):
     def __init__(self, linears: Sequence[Any], links: Sequence[Link]) -> None:
         super().__init__()
         # Not by assignment, which would make every captured function look at its model again.
-        vars(self).update(_parts=tuple(linears), links=tuple(links))
+        vars(self).update(__parts__=tuple(linears), links=tuple(links))
 
     def forward(self, x: Tensor) -> Tensor:
-        parts: Any = self._parts
+        parts: Any = self.__parts__
         operands = as_matrix(x), [each.weight for each in parts], [each.bias for each in parts]
         self.save(x.shape, *operands)
         y: Tensor = dispatch.run("linear_chain", *operands, self.links)

@@ -3,8 +3,11 @@
 from typing import Any
 
 from minitorch_ut.core import modes
-from minitorch_ut.core.layer import Layer
-from minitorch_ut.core.snapshot import Snapshot, side_state
+from minitorch_ut.core.layer import Layer, is_saving
+from minitorch_ut.core.members import modules_of
+from minitorch_ut.core.ops.random import drawing_again, keeping_keys
+from minitorch_ut.core.snapshot import Snapshot, buffers_of
+from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import OrderError
 from minitorch_ut.layers.containers import checked_layer
 
@@ -16,33 +19,33 @@ class Recompute(Layer):
     to the names of parameters, so one checkpoint serves with it and without it.
     """
 
-    _is_wrapper = True
+    __wraps__ = True
 
     def __init__(self, layer: Layer) -> None:
         super().__init__()
         self.layer = checked_layer("Recompute", layer)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
-        if not self._is_saving:
+        if not is_saving(self):
             return self.layer(*inputs, **options)
-        before = Snapshot(side_state(self.layer, inputs))
-        with modes.no_grad():
+        before, keys = Snapshot(buffers_of(self.layer)), list[Tensor]()
+        with modes.no_grad(), keeping_keys(keys):
             outputs = self.layer(*inputs, **options)
-        self.save(inputs, options, before.keep_changed(), self._modes())
+        self.save(inputs, options, before.keep_changed(), keys, self._modes())
         return outputs
 
     def backward(self, *grads: Any) -> Any:
-        inputs, options, before, forward_modes = self.saved()
+        inputs, options, before, keys, forward_modes = self.saved()
         if forward_modes != self._modes():
             raise OrderError(
                 "train() or eval() changed it between forward and backward, so its forward "
                 "cannot be repeated; switch modes after backward"
             )
         with before.revisited():
-            with modes.enable_grad():
+            with modes.enable_grad(), drawing_again(keys):
                 self.layer(*inputs, **options)
             finish = self.layer.backward if self.needs_input_grad else self.layer.backpropagate
             return finish(*grads)
 
     def _modes(self) -> list[bool]:
-        return [module.training for module in self.layer._modules()]
+        return [module.training for module in modules_of(self.layer)]

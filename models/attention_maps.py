@@ -21,6 +21,6 @@ def attention_weights(model: Layer, *inputs: Any, **options: Any) -> dict[str, T
             found[name_in(model, frame.layer)] = frame.layer.weights(*tensors, **masks)
         return outputs
 
-    with observers.observing("attention_weights", observe), modes.no_grad(), undoing(model, inputs):
+    with observers.observing("attention_weights", observe), modes.no_grad(), undoing(model):
         model(*inputs, **options)
     return found

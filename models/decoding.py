@@ -5,6 +5,7 @@ from typing import Any
 from minitorch_ut.core import modes
 from minitorch_ut.core.capture import capture
 from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.members import members_of, placement_of
 from minitorch_ut.core.ops.checks import check_sizes
 from minitorch_ut.core.ops.creation import host_array
 from minitorch_ut.core.tensor import Tensor
@@ -25,10 +26,10 @@ class CachedDecoder:
         check_sizes("CachedDecoder", capacity=capacity)
         self.model, self.capacity, self.length = model, capacity, 0
         kinds = MultiHeadAttention, PositionEmbedding, SinusoidalPositions
-        self._users = [(name, x) for name, x in model._members() if isinstance(x, kinds)]
+        self._users = [(name, x) for name, x in members_of(model) if isinstance(x, kinds)]
         if not any(isinstance(x, MultiHeadAttention) for _, x in self._users):
             raise ArgumentError(f"{type(model).__name__} has no MultiHeadAttention to cache")
-        self._cache = KVCache(capacity, model._placement()[0].device)
+        self._cache = KVCache(capacity, placement_of(model)[0].device)
         self._step = capture(model, self._cache)(self._run)
 
     def reset(self) -> None:

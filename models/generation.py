@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.members import in_eval_mode
 from minitorch_ut.core.ops.checks import as_number, check_sizes
 from minitorch_ut.core.ops.random import as_seed
 from minitorch_ut.errors import ArgumentError, NotFiniteError
@@ -107,7 +108,7 @@ class Sampler:
 def _decode(
     decoder: CachedDecoder, tokens: list[int], count: int, sampler: Sampler, stop: Sequence[int]
 ) -> Iterator[int]:
-    with decoder.model._in_eval_mode():
+    with in_eval_mode(decoder.model):
         unread = tokens[-decoder.capacity :]
         for _ in range(count):
             for start in range(0, len(unread), PROMPT_CHUNK):

@@ -7,6 +7,7 @@ import numpy as np
 
 from minitorch_ut import ops
 from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.members import in_eval_mode
 from minitorch_ut.core.ops.checks import as_number, check_sizes
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.layers import (
@@ -88,7 +89,7 @@ class Transformer(Layer):
     ) -> list[list[int]]:
         """For each row of `source`, the likeliest ids after `start`, one by one, up to `end`."""
         check_sizes("translate", max_tokens=max_tokens)
-        with self._in_eval_mode():
+        with in_eval_mode(self):
             memory, ids = self._encode(source, source_lengths), np.full((len(source), 1), start)
             while ids.shape[1] <= max_tokens and not (ids[:, 1:] == end).any(1).all():
                 logits = self._decode(ids, memory, source_lengths)[:, -1]

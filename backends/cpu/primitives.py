@@ -76,6 +76,7 @@ class NumpyBackend(StridedBackend):
     training_dtype = FLOAT32
 
     def __init__(self) -> None:
+        super().__init__()
         self.pool = Pool()
         self.memory_bytes = self.pool.limit_bytes
 

@@ -1,5 +1,6 @@
 """The primitives on CuPy arrays. Ops are queued on CuPy's current stream."""
 
+import gc
 import itertools
 import weakref
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ from minitorch_ut.errors import out_of_range
 
 # Uploads up to this size are staged in pinned memory, so that the host need not wait for the GPU.
 MAX_STAGED_BYTES = 16 << 20
+WORTH_COLLECTING_BYTES = 128 << 20
 WORDS = {1: "u8", 2: "short", 4: "int", 8: "i64"}
 ROW_PADDING = 64
 
@@ -45,6 +47,7 @@ class CupyBackend(StridedBackend):
     xp = cupy
 
     def __init__(self, index: int) -> None:
+        super().__init__()
         self.index = index
         self.device = name_of(index)
         self.activate()
@@ -75,6 +78,7 @@ class CupyBackend(StridedBackend):
         } | {package: version(package) for package in ("nvmath-python", "nvidia-cudnn-frontend")}
 
     def activate(self) -> None:
+        self.refuse_if_forked()
         cupy.cuda.runtime.setDevice(self.index)
 
     def synchronize(self) -> None:
@@ -93,9 +97,15 @@ class CupyBackend(StridedBackend):
         shared: int = cupy.get_default_memory_pool().total_bytes()
         return shared + sum(graph.reserved_bytes for graph in self._graphs)
 
-    def compile(self, program: Program, arguments: list[Array], state: list[Array]) -> Replay:
-        # The graph has memory of its own, so what its first run left in the pool would lie idle.
+    def release_idle_memory(self) -> None:
         cupy.get_default_memory_pool().free_all_blocks()
+
+    def compile(self, program: Program, arguments: list[Array], state: list[Array]) -> Replay:
+        # A dropped graph that is part of a reference cycle is small to Python, and large here.
+        if sum(graph.reserved_bytes for graph in self._graphs) > WORTH_COLLECTING_BYTES:
+            gc.collect()
+        # The graph has memory of its own, so what its first run left in the pool would lie idle.
+        self.release_idle_memory()
         # Merged ops round differently, and a replay must give the first call's bits in that mode.
         graph = Graph(
             self, program if settings.deterministic else merged(program), arguments, state

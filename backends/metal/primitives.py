@@ -83,6 +83,7 @@ class MlxBackend(Backend):
     training_dtype = FLOAT32
 
     def __init__(self, on_cpu: bool) -> None:
+        super().__init__()
         self.is_stand_in = on_cpu
         self.activate()
         self.info: dict[str, Any] = mx.device_info()
@@ -100,6 +101,7 @@ class MlxBackend(Backend):
         return {"MLX": version("mlx")}
 
     def activate(self) -> None:
+        self.refuse_if_forked()
         mx.set_default_device(mx.cpu if self.is_stand_in else mx.gpu)
 
     def submit(self, arrays: list[Array]) -> None:

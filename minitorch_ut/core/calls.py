@@ -1,13 +1,17 @@
 """What a layer's forward leaves for its backward, and the calls that are still waiting for one."""
 
+import threading
 import warnings
 import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minitorch_ut.backends.composite import Backend
 from minitorch_ut.backends.dtypes import DType
 from minitorch_ut.backends.layout import Shape
-from minitorch_ut.core.storage import tick
+from minitorch_ut.core import tracing
+from minitorch_ut.core.members import members_of
+from minitorch_ut.core.storage import NO_ORIGIN, Origin, tick
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import OrderError
 
@@ -25,28 +29,44 @@ class Spec(NamedTuple):
     shape: Shape
     dtype: DType
     backend: Backend
+    origin: Origin
 
     @staticmethod
     def of(x: Any) -> "Spec | None":
         if not isinstance(x, Tensor):
             return None
-        return Spec(x._layout.shape, x._storage.dtype, x._storage.backend)
+        storage = x._storage
+        return Spec(x._layout.shape, storage.dtype, storage.backend, storage.origin)
 
 
 class Call:
-    def __init__(self, stack: "CallStack", inputs: tuple[Any, ...], parent: "Call | None") -> None:
+    def __init__(self, layer: "Layer", inputs: tuple[Any, ...], parent: "Call | None") -> None:
         # Weak, so that dropping a layer frees what it saved at once.
-        self.stack = weakref.ref(stack)
+        self.layer = weakref.ref(layer)
         self.started_at = self.finished_at = tick()
-        # When the outermost call around this one started.
+        self.origin = Origin(self.started_at)
+        self.thread = threading.get_ident()
+        self.in_eval_mode = not layer.training
+        # Its layer's backward was just replaced, and may run once without taking it.
+        self.may_go_unchecked = False
+        # The layer of the outermost call around this one, and when that call started.
+        self.root: weakref.ref[Layer] = self.layer if parent is None else parent.root
         self.root_started_at: int = self.started_at if parent is None else parent.root_started_at
         self.inputs = [Spec.of(x) for x in inputs]
         self.outputs: list[Spec | None] = []
-        self.in_eval_mode = False
         self.saves: list[tuple[int, tuple[Any, ...]]] = []
         self.children: list[Call] = []
         if parent is not None:
             parent.children.append(self)
+
+    def finish(self, outputs: Sequence[Tensor]) -> None:
+        for output in outputs:
+            storage = output._storage
+            if storage.serial > self.started_at:
+                storage.is_gradient = False
+                if storage.origin.called_at < self.started_at:
+                    storage.origin = self.origin
+        self.outputs, self.finished_at = [Spec.of(x) for x in outputs], tick()
 
     def push(self, values: tuple[Any, ...]) -> None:
         self.saves.append((tick(), values))
@@ -71,58 +91,132 @@ class Call:
         for child in self.children:
             child.discard()
         self.saves, self.children = [], []
-        if (stack := self.stack()) is not None:
-            stack.remove(self)
+        if (layer := self.layer()) is not None:
+            layer.__calls__.remove(self)
+
+    def could_take(self, grads: Sequence[Any]) -> bool:
+        """False if these are known to be gradients of values from before this call's outputs."""
+        known = [
+            output.origin.called_at <= grad._storage.origin.called_at
+            for grad, output in zip(grads, self.outputs, strict=False)
+            if isinstance(grad, Tensor) and grad._storage.is_gradient and output is not None
+        ]
+        return not known or any(known)
+
+    @property
+    def was_skipped(self) -> bool:
+        """Whether backward has since reached a call that made its input, by some other way."""
+        origins = [NO_ORIGIN if spec is None else spec.origin for spec in self.inputs]
+        return any(origin.backward_at > self.started_at for origin in origins)
+
+    def describe(self) -> str:
+        layer, root = self.layer(), self.root()
+        names = [] if root is None else [name for name, x in members_of(root) if x is layer]
+        place = f" (it is {type(root).__name__}.{names[0]})" if names and names[0] else ""
+        return f"{type(layer).__name__} has a call without its backward{place}"
 
 
 class CallStack:
     """One layer's calls that have had no backward yet, the latest last."""
 
-    def __init__(self, layer: "Layer") -> None:
-        self.layer = weakref.ref(layer)
+    def __init__(self) -> None:
         self.calls: list[Call] = []
-        self._warned = False
+        self.warned_of_pile_up = self.warned_of_skip = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a layer has no calls."""
+        return CallStack, ()
 
     def push(self, call: Call) -> None:
-        self.calls.append(call)
-        _waiting.add(self)
+        with _lock:
+            self.calls.append(call)
+            _waiting.add(self)
+        if not self.warned_of_pile_up and len(self.calls) % PILE_UP == 0:
+            self._warn_of_pile_up(call)
 
     def remove(self, call: Call) -> None:
-        if self.calls and self.calls[-1] is call:
-            self.calls.pop()
-        elif call in self.calls:
-            self.calls.remove(call)
-        if not self.calls:
-            _waiting.discard(self)
+        with _lock:
+            if self.calls and self.calls[-1] is call:
+                self.calls.pop()
+            elif call in self.calls:
+                self.calls.remove(call)
+            if not self.calls:
+                _waiting.discard(self)
 
-    def discard_since(self, time: int = 0) -> None:
-        while self.calls and self.calls[-1].started_at >= time:
-            self.calls[-1].discard()
+    def choose(self, grads: Sequence[Any], parent: Call | None) -> Call:
+        """The call that a backward is for, if `parent` is the call whose backward asks.
 
-    def warn_of_pile_up(self) -> None:
+        That is the latest that the gradients can belong to, among the calls made within `parent`,
+        or else on this thread, or else anywhere.
+        """
+        calls, thread = self.calls[::-1], threading.get_ident()
+        if len(calls) == 1:
+            return calls[0]
+        scopes: list[Callable[[Call], bool]] = [lambda call: call.thread == thread, lambda _: True]
+        if parent is not None:
+            scopes.insert(0, lambda call: call.root_started_at == parent.root_started_at)
+        within = next(scope for scope in scopes if any(map(scope, calls)))
+        fitting = (call for call in calls if within(call) and call.could_take(grads))
+        return next(fitting, None) or next(filter(within, calls))
+
+    def _warn_of_pile_up(self, latest: Call) -> None:
         """Calls made within one outermost call, as an unrolled cell's are, count once."""
-        if self._warned or len(self.calls) % PILE_UP:
-            return
-        if len({call.root_started_at for call in self.calls}) >= PILE_UP:
+        if len({call.root_started_at for call in self.calls[:]}) >= PILE_UP:
             warnings.warn(
-                f"{type(self.layer()).__name__} has {len(self.calls)} calls without a backward, "
+                f"{type(latest.layer()).__name__} has {len(self.calls)} calls without a backward, "
                 "and each holds its saved tensors; for inference use .eval() or mt.no_grad()",
-                stacklevel=4,
+                stacklevel=5,
             )
             # Those beneath it pile up for the same reason.
-            for stack in _waiting:
-                stack._warned = True
+            with _lock:
+                for stack in _waiting:
+                    stack.warned_of_pile_up = True
 
 
+_lock = threading.RLock()
 _waiting: "weakref.WeakSet[CallStack]" = weakref.WeakSet()
 
 
-def waiting_layers() -> list["Layer"]:
-    """The layers with a call that has had no backward, the earliest first."""
+def waiting_calls() -> list[Call]:
+    """Every call that has had no backward, the earliest first."""
     if not _waiting:
         return []
-    stacks = sorted(_waiting, key=lambda stack: stack.calls[0].started_at)
-    return [layer for stack in stacks if (layer := stack.layer()) is not None]
+    with _lock:
+        calls = [call for stack in _waiting for call in stack.calls if not call.may_go_unchecked]
+    return sorted(calls, key=lambda call: call.started_at)
+
+
+def layers_of(calls: Iterable[Call]) -> list["Layer"]:
+    """Each once."""
+    layers = {id(layer): layer for call in calls if (layer := call.layer()) is not None}
+    return list(layers.values())
+
+
+def discard_calls(layers: Iterable["Layer"]) -> None:
+    """Except another thread's calls of a layer that trains nothing, which models may share."""
+    others = {x.ident for x in threading.enumerate()} - {threading.get_ident()}
+    for layer in layers:
+        for call in layer.__calls__.calls[::-1]:
+            if call.thread not in others or is_trained(layer):
+                call.discard()
+
+
+def is_trained(layer: "Layer") -> bool:
+    with tracing.recording(None):
+        return any(not parameter.frozen for parameter in layer.parameters())
+
+
+def warn_of_skipped(skipped: Sequence[Call]) -> None:
+    """It may be meant, as for a layer that only makes a metric. So it is said once, and no more."""
+    stacks = [layer.__calls__ for layer in layers_of(skipped)]
+    if any(not stack.warned_of_skip for stack in stacks):
+        warnings.warn(
+            f"{skipped[0].describe()}, so the gradients leave it out; run that backward, or make "
+            "the call under mt.no_grad() if that is meant",
+            stacklevel=2,
+        )
+    for stack in stacks:
+        stack.warned_of_skip = True
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -1,31 +1,47 @@
 """capture: run a function once while recording its ops, and from then on replay the record."""
 
 import functools
-from collections import OrderedDict
+import random
+import threading
+import warnings
+from collections import deque
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from minitorch_ut.backends import get_backend
 from minitorch_ut.backends.composite import Backend
-from minitorch_ut.backends.contract import Array, Replay
 from minitorch_ut.backends.dtypes import FLOAT32, FLOAT64, DType
-from minitorch_ut.backends.program import Program
 from minitorch_ut.backends.settings import settings
-from minitorch_ut.core import dispatch, modes, observers, tracing
-from minitorch_ut.core.calls import waiting_layers
+from minitorch_ut.core import calls, dispatch, modes, observers, tracing
+from minitorch_ut.core.closures import surroundings
+from minitorch_ut.core.graphs import Assignment, Graph, map_leaves, mark_partial
+from minitorch_ut.core.members import members_of, placement_of, tensors_of
 from minitorch_ut.core.module import Module
 from minitorch_ut.core.ops import creation
 from minitorch_ut.core.ops.random import random_state
-from minitorch_ut.core.parameter import Owned, Structure
-from minitorch_ut.core.storage import Storage, tick
+from minitorch_ut.core.parameter import Owned, Parameter
+from minitorch_ut.core.storage import Storage
 from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.core.watching import (
+    MISSING,
+    Guard,
+    Guards,
+    Watched,
+    attributes_of,
+    fingerprint,
+    reporting_reads,
+)
 from minitorch_ut.errors import CaptureError, DeviceError, DTypeError
 
 # Graphs kept for one function; the least recently used goes first.
 MAX_GRAPHS = 8
+# So many traces within so many calls are too many.
+ENDLESS_TRACES, ENDLESS_CALLS = 2 * MAX_GRAPHS, 160
+
+Live = Tensor | NDArray[Any]
 
 
 @runtime_checkable
@@ -39,8 +55,9 @@ def capture(*state: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Decorate a function of tensors so that it replays as one graph, with the same results.
 
     `state` is every module, optimizer and tensor that the function writes to. Its Python runs only
-    when it is traced: once for each set of shapes, dtypes, modes and other arguments. Tensors,
-    arrays and floats among the arguments are read anew on every call.
+    when it is traced: once for each set of shapes, dtypes and other arguments, and again when an
+    attribute or a variable that it read has changed. Tensors, arrays and floats among the arguments
+    are read anew on every call.
     """
     for item in state:
         if not isinstance(item, Module | Tensor | HoldsState):
@@ -50,94 +67,54 @@ def capture(*state: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
             )
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        graphs = GraphCache(function, state)
+        graphs, lock = GraphCache(function, state), threading.RLock()
 
-        @functools.wraps(function)
+        # Without `updated`, a layer's attributes would be copied onto the function.
+        @functools.wraps(function, updated=() if isinstance(function, Module) else ("__dict__",))
         def captured(*args: Any, **kwargs: Any) -> Any:
             if tracing.active() is not None:
                 return function(*args, **kwargs)
-            return graphs.call(args, kwargs)
+            with lock:
+                return graphs.call(args, kwargs)
 
         return captured
 
     return decorate
 
 
-def _map_leaves(convert: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {name: _map_leaves(convert, item) for name, item in tree.items()}
-    if isinstance(tree, tuple | list):
-        items = [_map_leaves(convert, item) for item in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    return convert(tree)
+class Key(NamedTuple):
+    """What selects a graph, beside its guards."""
 
-
-class Output(int):
-    """Stands for a returned tensor: its position among the program's outputs."""
-
-
-class Graph:
-    """One trace of the function, compiled when it is first repeated."""
-
-    def __init__(self, trace: tracing.Trace, returned: Any) -> None:
-        outputs: list[int] = []
-
-        def stand_in(value: Any) -> Any:
-            if value is None or isinstance(value, bool | int | float | str):
-                return value
-            if not isinstance(value, Tensor):
-                raise CaptureError(
-                    "a captured function returns tensors, numbers and strings, in tuples, lists "
-                    f"and dicts; got {type(value).__name__}"
-                )
-            if value._storage.serial not in trace.temporaries:
-                return value
-            outputs.append(value._storage.serial)
-            return Output(len(outputs) - 1)
-
-        self.returned = _map_leaves(stand_in, returned)
-        self.backend, self.checks = trace.backend, trace.checks
-        self.state, self.written = list(trace.state.values()), set(trace.written.values())
-        self.program = Program(
-            trace.instructions, trace.arguments, list(trace.state), outputs, trace.slots
-        )
-        self.replay: Replay | None = None
-
-    def run(self, arguments: list[Array]) -> Any:
-        for check in self.checks:
-            check()
-        state = [storage.array for storage in self.state]
-        if self.replay is None:
-            self.replay = self.backend.compile(self.program, arguments, state)
-        now = tick()
-        for storage in self.written:
-            storage.written_at = now
-        outputs, new_state = self.replay(arguments, state)
-        if new_state is not state:
-            for storage, array in zip(self.state, new_state, strict=True):
-                storage.array = array
-        tensors = [Tensor._of(Storage(self.backend, array)) for array in outputs]
-        return _map_leaves(lambda x: tensors[x] if type(x) is Output else x, self.returned)
+    arguments: dict[int | str, Hashable]
+    switches: tuple[Any, ...]
 
 
 class GraphCache:
     def __init__(self, function: Callable[..., Any], declared: tuple[Any, ...]) -> None:
         self.function, self.declared = function, declared
-        # Modules whose modes select a graph: those declared, and any that a trace called.
-        self.watched = [item for item in declared if isinstance(item, Module)]
-        self.graphs: OrderedDict[Hashable, Graph] = OrderedDict()
+        self.name = getattr(function, "__name__", type(function).__name__)
+        # The most recently used first.
+        self.graphs: list[Graph] = []
         # Modules and optimizers are large, so they are looked over only when one has changed.
         self.surveyed_at = -1
-        self.modes = b""
+        self.tensors: list[Tensor] = []
         self.storages: dict[int, Storage] = {}
         self.home: tuple[Backend, DType] | None = None
+        self.call_count = 0
+        self.traced_at: deque[int] = deque(maxlen=ENDLESS_TRACES)
+        # Why the latest trace cannot be replayed, if it cannot.
+        self.changes: list[str] = []
+        self.warned: set[str] = set()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._survey()
-        live: list[Tensor | NDArray[Any]] = []
-        described = self._describe((args, kwargs), live)
+        self.call_count += 1
+        if self.surveyed_at != Watched.changed_at:
+            self._survey()
+        live: list[Live] = []
+        described = self._describe_all(args, kwargs, live)
         backend = self._backend(live)
-        key = (described, backend, modes.forced_saving(), Structure.era, *vars(settings).values())
+        key = Key(described, (backend, modes.forced_saving(), *vars(settings).values()))
+        graph = next((x for x in self.graphs if x.key == key and x.guards.hold()), None)
         with dispatch.running_on(backend):
             arrays = [
                 backend.cast(dispatch.native(x), x.dtype)
@@ -145,29 +122,34 @@ class GraphCache:
                 else backend.upload(x)
                 for x in live
             ]
-            graph = self.graphs.get((key, self.modes))
             if graph is not None and not observers.active():
-                self.graphs.move_to_end((key, self.modes))
+                if graph is not self.graphs[0]:
+                    self.graphs.remove(graph)
+                    self.graphs.insert(0, graph)
                 return graph.run(arrays)
 
+        if graph is None:
+            self._count_trace(key)
         weak = [not isinstance(x, Tensor) or x._storage.weak for x in live]
         storages = [Storage(backend, *pair) for pair in zip(arrays, weak, strict=True)]
-        graph, returned = self._trace(backend, (args, kwargs), storages)
-        self._survey()
-        self.graphs.setdefault((key, self.modes), graph)
-        if len(self.graphs) > MAX_GRAPHS:
-            self.graphs.popitem(last=False)
+        traced, returned = self._trace(key, backend, (args, kwargs), storages)
+        self.changes += self._differences(described, self._describe_all(args, kwargs, []))
+        if graph is None and not self.changes:
+            self.graphs.insert(0, traced)
+            if len(self.graphs) > MAX_GRAPHS:
+                del self.graphs[-1]
+                with dispatch.running_on(backend):
+                    backend.release_idle_memory()
         return returned
 
     def _survey(self) -> None:
-        if self.surveyed_at == Structure.changed_at:
-            return
         tensors = [item for item in self.declared if isinstance(item, Tensor)]
         for item in self.declared:
             if isinstance(item, HoldsState):
                 tensors += item._state_tensors()
             elif isinstance(item, Module):
-                tensors += item._tensors().values()
+                tensors += tensors_of(item)
+        self.tensors = tensors
         self.storages = {
             storage.serial: storage
             for x in tensors
@@ -175,48 +157,44 @@ class GraphCache:
                 x._storages() if isinstance(x, Owned) else (x._storage, x._precise()._storage)
             )
         }
-        members = [member for module in self.watched for _, member in module._members()]
-        facts = [
-            (x._storage.serial, getattr(x, "frozen", False))
-            if isinstance(x, Tensor)
-            else (id(x), x.training)
-            for x in members + tensors
-        ]
-        self.modes = np.array(facts, np.int64).tobytes()
         if tensors:
             wide = any(x.dtype == FLOAT64 for x in tensors)
             self.home = tensors[0]._backend, FLOAT64 if wide else FLOAT32
         elif modules := [item for item in self.declared if isinstance(item, Module)]:
-            self.home = modules[0]._placement()
-        self.surveyed_at = Structure.changed_at
+            self.home = placement_of(modules[0])
+        self.surveyed_at = Watched.changed_at
 
     def _is_live(self, value: Any) -> bool:
         if isinstance(value, Tensor):
             return value._storage.serial not in self.storages
-        return isinstance(value, np.ndarray | float | np.floating)
+        return isinstance(value, float | np.floating) or creation.is_host_array(value)
 
-    def _describe(self, value: Any, live: list[Tensor | NDArray[Any]]) -> Hashable:
+    def _describe_all(self, args: Any, kwargs: Any, live: list[Live]) -> dict[int | str, Hashable]:
+        named = (*enumerate(args), *kwargs.items())
+        described = {name: self._describe(value, live) for name, value in named}
+        # Dicts in another order are equal, but their live values are not in the same places.
+        return described | {"": tuple(kwargs)}
+
+    def _describe(self, value: Any, live: list[Live]) -> Any:
         """What selects a graph for this argument. Its live values are added to `live`."""
-        if isinstance(value, dict):
-            return tuple([(name, self._describe(item, live)) for name, item in value.items()])
-        if isinstance(value, tuple | list):
-            return type(value), *[self._describe(item, live) for item in value]
-        if isinstance(value, Tensor) and not self._is_live(value):
-            return dispatch.reference(value)
         if self._is_live(value):
             if not isinstance(value, Tensor):
                 wide = self.home is not None and self.home[1] == FLOAT64
                 value = creation.host_array(value, None, FLOAT64 if wide else FLOAT32)
             live.append(value)
-            return isinstance(value, Tensor), value.shape, value.dtype
+            return not isinstance(value, Tensor) or value._storage.weak, value.shape, value.dtype
+        if isinstance(value, dict):
+            return tuple([(name, self._describe(item, live)) for name, item in value.items()])
+        if isinstance(value, tuple | list):
+            return type(value), *[self._describe(item, live) for item in value]
         if not isinstance(value, Hashable):
             raise CaptureError(
                 f"an argument of type {type(value).__name__} cannot select a graph, "
                 "because it is not hashable; pass tensors, arrays, numbers or strings"
             )
-        return type(value), value
+        return fingerprint(value)
 
-    def _backend(self, live: list[Tensor | NDArray[Any]]) -> Backend:
+    def _backend(self, live: list[Live]) -> Backend:
         backends = {x._backend for x in live if isinstance(x, Tensor)}
         if self.home is not None and (self.storages or not backends):
             backends.add(self.home[0])
@@ -228,31 +206,155 @@ class GraphCache:
             )
         return backends.pop() if backends else get_backend("cpu")
 
-    def _trace(self, backend: Backend, given: Any, arguments: list[Storage]) -> tuple[Graph, Any]:
-        trace = tracing.Trace(backend, [*self.storages.values(), random_state(backend)._storage])
+    def _trace(
+        self, key: Key, backend: Backend, given: Any, arguments: list[Storage]
+    ) -> tuple[Graph, Any]:
+        # A list of layers may have changed without a word.
+        self._survey()
+        unkept, followed = list[Guard](), set[Any]()
+        guards = Guards(lambda function: unkept.extend(surroundings(function, followed)))
+        trace = tracing.Trace(
+            backend, [*self.storages.values(), random_state(backend)._storage], guards
+        )
         trace.arguments = [storage.serial for storage in arguments]
         tensors = map(Tensor._of, arguments)
-        args, kwargs = _map_leaves(lambda x: next(tensors) if self._is_live(x) else x, given)
-
-        def own_copy(x: Any) -> Any:
-            """A replay's outputs are whole, packed arrays that nothing else refers to."""
-            if not isinstance(x, Tensor):
-                return x
-            serial = x._storage.serial
-            whole = x._layout == x._storage.layout and x._layout.is_packed
-            if serial in trace.arguments or (serial in trace.temporaries and not whole):
-                x = x.copy()
-            if x._storage.serial in trace.temporaries:
-                x._storage.weak = False
-            return x
-
+        args, kwargs = map_leaves(lambda x: next(tensors) if self._is_live(x) else x, given)
+        gradients = [x.grad for x in self.tensors if isinstance(x, Parameter)]
+        unkept += [*surroundings(self.function, followed), *_host_state(args, kwargs)]
         try:
-            with tracing.recording(trace):
-                returned = _map_leaves(own_copy, self.function(*args, **kwargs))
+            with reporting_reads(), tracing.recording(trace):
+                self._read_modes()
+                returned = self.function(*args, **kwargs)
+                returned = map_leaves(functools.partial(_as_result, trace), returned)
+                assignments = _assignments(trace)
+        except BaseException:
+            mark_partial(x for x in gradients if x._storage.serial in trace.written)
+            raise
         finally:
-            # No replay would make these calls again, so a later backward must not find them.
-            for layer in waiting_layers():
-                layer._stack.discard_since(trace.started_at)
-        self.watched += [x for x in dict.fromkeys(trace.layers) if x not in self.watched]
-        self.surveyed_at = -1
-        return Graph(trace, returned), returned
+            left = _discard_calls(trace)
+        if trace.ran_backward:
+            trained = {id(x) for x in calls.layers_of(left) if calls.is_trained(x)}
+            calls.warn_of_skipped([x for x in left if x.was_skipped or id(x.layer()) in trained])
+
+        for guard in unkept:
+            if not guard.holds():
+                self._warn(
+                    guard.name,
+                    f"changed {guard.name}, which its replays will not do; keep such state in an "
+                    "mt.Buffer, draw with ops.rand and its kin, or do that outside it",
+                )
+            elif guard.depth == 0:
+                guards.unannounced.append(guard)
+        unkept.clear()
+        self.changes = guards.broken()
+        self.changes += [f"{type(x).__name__}.{name}" for x, name, y in assignments if y is MISSING]
+        return Graph(key, trace, returned, assignments, gradients), returned
+
+    def _read_modes(self) -> None:
+        """So that the declared modules' members, modes and `frozen` select a graph."""
+        modules = [item for item in self.declared if isinstance(item, Module)]
+        for _, member in [pair for module in modules for pair in members_of(module)]:
+            getattr(member, "frozen" if isinstance(member, Tensor) else "training", None)
+
+    def _count_trace(self, key: Key) -> None:
+        self.traced_at.append(self.call_count)
+        if len(self.traced_at) < ENDLESS_TRACES:
+            return
+        if self.call_count - self.traced_at[0] < ENDLESS_CALLS:
+            causes = self.changes
+            if not causes and self.graphs:
+                latest: Any = self.graphs[0]
+                causes = self._differences(latest.key.arguments, key.arguments)
+                causes = causes or latest.guards.broken()
+            self._warn(
+                "endless",
+                f"was traced {ENDLESS_TRACES} times in {self.call_count - self.traced_at[0] + 1} "
+                "calls, which is slower than not capturing it. What varies is "
+                f"{', '.join(list(dict.fromkeys(causes))[:3]) or 'a mode'}. It keeps {MAX_GRAPHS} "
+                "graphs: pad to a few shapes, and pass changing numbers as floats or tensors",
+            )
+
+    def _differences(self, old: dict[Any, Hashable], new: dict[Any, Hashable]) -> list[str]:
+        code = getattr(self.function, "__code__", None)
+        names = () if code is None else code.co_varnames[: code.co_argcount]
+        named = dict(enumerate(names[hasattr(self.function, "__self__") :]))
+        return [
+            f"argument {named.get(place, place)}{_shapes(old.get(place), new.get(place))}"
+            for place in old | new
+            if place != "" and old.get(place) != new.get(place)
+        ]
+
+    def _warn(self, topic: str, problem: str) -> None:
+        if topic not in self.warned:
+            self.warned.add(topic)
+            warnings.warn(f"the captured function {self.name} {problem}", stacklevel=5)
+
+
+def _shapes(old: Any, new: Any) -> str:
+    if all(x is not None and len(x) == 3 and isinstance(x[2], np.dtype) for x in (old, new)):
+        return f" (shape {old[1]} of {old[2]}, then {new[1]} of {new[2]})"
+    return ""
+
+
+def _host_state(args: Any, kwargs: Any) -> list[Guard]:
+    """What a function may change on the host, though no graph depends on it."""
+    count = len(_leaves((args, kwargs)))
+    return [
+        Guard("NumPy's random state", np.random.get_state),
+        Guard("Python's random state", random.getstate),
+        Guard("a list or a dict among its arguments", lambda: len(_leaves((args, kwargs))) > count),
+    ]
+
+
+def _leaves(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    map_leaves(leaves.append, tree)
+    return leaves
+
+
+def _as_result(trace: tracing.Trace, x: Any) -> Any:
+    if not (x is None or isinstance(x, Tensor | bool | int | float | str)):
+        raise CaptureError(
+            "a captured function returns tensors, numbers and strings, in tuples, lists "
+            f"and dicts; got {type(x).__name__}"
+        )
+    return _own_copy(trace, x)
+
+
+def _own_copy(trace: tracing.Trace, x: Any) -> Any:
+    """A replay's outputs are whole, packed arrays that nothing else refers to."""
+    if not isinstance(x, Tensor):
+        return x
+    serial = x._storage.serial
+    whole = x._layout == x._storage.layout and x._layout.is_packed
+    if serial in trace.arguments or (serial in trace.temporaries and not whole):
+        x = x.copy()
+    if x._storage.serial in trace.temporaries:
+        x._storage.weak = False
+    return x
+
+
+def _assignments(trace: tracing.Trace) -> list[Assignment]:
+    """The attributes that the function set, for each replay to set too; `MISSING` if none can."""
+    assignments = []
+    for (_, name), owner in list(trace.guards.written.items()):
+        with tracing.recording(None):
+            value = attributes_of(owner).get(name, MISSING)
+        objects = [x for x in _leaves(value) if not isinstance(x, Watched | Tensor)]
+        if any(calls.tensors_in(attributes_of(x)) for x in objects):
+            value = MISSING
+        assignments.append((owner, name, map_leaves(functools.partial(_own_copy, trace), value)))
+    return assignments
+
+
+def _discard_calls(trace: tracing.Trace) -> list[calls.Call]:
+    """No replay would make its calls again, so a later backward must not find them."""
+    thread = threading.get_ident()
+    left = [
+        call
+        for call in calls.waiting_calls()
+        if call.thread == thread and call.started_at > trace.started_at
+    ]
+    for call in reversed(left):
+        call.discard()
+    return left

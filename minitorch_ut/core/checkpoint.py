@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from minitorch_ut import files
 from minitorch_ut.core import tracing
+from minitorch_ut.core.members import named_tensors_of
 from minitorch_ut.core.module import Module
 from minitorch_ut.errors import ArgumentError, DTypeError, FileError
 
@@ -36,7 +37,11 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     """Write the state of a module or an optimizer. `path` is replaced whole, or not at all."""
     _check_owner("save", model)
     # Not `state_dict`, which would copy everything on the device first.
-    write(Path(path), model._tensors() if isinstance(model, Module) else model._named_state(), {})
+    write(
+        Path(path),
+        named_tensors_of(model) if isinstance(model, Module) else model._named_state(),
+        {},
+    )
 
 
 def load(model: Any, path: str | os.PathLike[str]) -> None:

@@ -57,13 +57,17 @@ def run(
 
     weak = bool(inputs) and inputs[0]._storage.weak and all(x._storage.weak for x in inputs)
     results = [None if x is None else Tensor._of(Storage(backend, x, weak)) for x in values[:count]]
+    for result in results:
+        if result is not None:
+            for tensor in inputs:
+                result._storage.descend_from(tensor._storage)
     if trace is not None:
         _record(trace, op, args, results, updates)
     return results[0] if count == 1 else tuple(results)
 
 
 class running_on:  # noqa: N801
-    """Selects the device, keeps NumPy as quiet about NaN as a GPU, and words a lack of memory."""
+    """Gives this thread the device, keeps NumPy quiet about NaN, and words a lack of memory."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -72,8 +76,10 @@ class running_on:  # noqa: N801
     def __enter__(self) -> None:
         self.backend.activate()
         self.quiet.__enter__()
+        self.backend.lock.acquire()
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.backend.lock.release()
         self.quiet.__exit__(kind, error, traceback)
         if isinstance(error, MemoryError) and not isinstance(error, OutOfMemoryError):
             raise OutOfMemoryError(

@@ -1,7 +1,7 @@
 """Layer: a Module with a forward and a backward, and the checks around both."""
 
-import copy
 import functools
+import types
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -10,8 +10,9 @@ from typing import Any, Self
 import numpy as np
 
 from minitorch_ut.backends.dtypes import FLOAT64, FLOATS
-from minitorch_ut.core import modes, observers, tracing
-from minitorch_ut.core.calls import Call, CallStack, Spec, tensors_in
+from minitorch_ut.core import interruptions, modes, observers, tracing
+from minitorch_ut.core.calls import Call, CallStack, tensors_in
+from minitorch_ut.core.members import members_of, placement_of
 from minitorch_ut.core.module import Module
 from minitorch_ut.core.ops import creation
 from minitorch_ut.core.storage import tick
@@ -45,27 +46,26 @@ _frame: ContextVar[Frame | None] = ContextVar("frame", default=None)
 class Layer(Module):
     """Subclass this, and write `forward` and `backward`."""
 
-    _stack: CallStack
+    # The framework's own attributes have names that a subclass's cannot clash with.
+    __calls__: CallStack
     # The layers that this one stands in for, if a container made it by fusing them.
-    _parts: tuple["Layer", ...] = ()
+    __parts__: tuple["Layer", ...] = ()
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
-        layer = super().__new__(cls)
-        layer._stack = CallStack(layer)
+        layer: Self = super().__new__(cls)
+        vars(layer)["__calls__"] = CallStack()
+        _add_checks(cls)
         return layer
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for name, run in (("forward", _run_forward), ("backward", _run_backward)):
-            method = getattr(cls, name)
-            if not hasattr(method, "unchecked"):
-                setattr(cls, name, _checked(method, name, run))
+        _add_checks(cls)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        attributes = {name: value for name, value in vars(self).items() if name != "_stack"}
-        vars(twin).update(copy.deepcopy(attributes, memo))
-        return twin
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_method = name in ("forward", "backward") and getattr(value, "__self__", None) is self
+        if is_method and not hasattr(value, "__checked__"):
+            value = types.MethodType(_checked(value.__func__, name), self)
+        super().__setattr__(name, value)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         """Tensors in, and a tensor or a tuple of them out. Options go by keyword."""
@@ -76,11 +76,22 @@ class Layer(Module):
         raise NotImplementedError(f"{type(self).__name__} has no backward")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        return self.forward(*inputs, **options)
+        if not _add_checks(type(self)):
+            return self.forward(*inputs, **options)
+        # In `layer.backward(layer(x))`, Python has already fetched the new, bare backward.
+        outputs = self.forward(*inputs, **options)
+        for call in self.__calls__.calls[-1:]:
+            call.may_go_unchecked = True
+        return outputs
 
     def backpropagate(self, *grads: Any) -> None:
         """`backward`, for when the inputs' gradients are not wanted."""
-        _run_backward(self, type(self).backward.unchecked, grads, {}, False)  # type: ignore[attr-defined]
+        _add_checks(type(self))
+        backward: Any = self.backward
+        if hasattr(backward, "__checked__"):
+            _run_backward(self, backward.__wrapped__, grads, {}, False)
+        else:
+            backward(*grads)
 
     @property
     def needs_input_grad(self) -> bool:
@@ -90,13 +101,16 @@ class Layer(Module):
 
     def save(self, *values: Any) -> None:
         """Keep tensors (by reference) or plain values for this call's backward."""
-        call = self._own_frame("save(...)", "forward").call
+        call = _own_frame(self, "save(...)", "forward").call
         if call is not None:
             call.push(values)
 
     def saved(self) -> tuple[Any, ...]:
         """The values of this call's latest `save`, always as a tuple."""
-        call = self._own_frame("saved()", "backward").call
+        waiting = self.__calls__.calls
+        if waiting and waiting[-1].may_go_unchecked and _frame.get() is None:
+            return waiting[-1].pop()
+        call = _own_frame(self, "saved()", "backward").call
         assert call is not None
         return call.pop()
 
@@ -109,31 +123,72 @@ class Layer(Module):
 
         return summarize(self, inputs, options)
 
-    @property
-    def _is_saving(self) -> bool:
-        return self._own_frame("save(...)", "forward").call is not None
 
-    def _own_frame(self, action: str, phase: str) -> Frame:
-        frame = _frame.get()
-        if frame is None or frame.layer is not self or frame.is_backward != (phase == "backward"):
-            raise OrderError(f"{type(self).__name__}.{action} belongs in that layer's own {phase}")
+def is_saving(layer: Layer) -> bool:
+    """Whether its running forward will have a backward."""
+    return _own_frame(layer, "save(...)", "forward").call is not None
+
+
+def discard_call(layer: Layer) -> None:
+    """In place of its backward, within its parent's."""
+    parent = _frame.get()
+    layer.__calls__.choose((), None if parent is None else parent.call).discard()
+
+
+def _own_frame(layer: Layer, action: str, phase: str) -> Frame:
+    frame, kind = _frame.get(), type(layer)
+    if frame is not None and frame.layer is layer and frame.is_backward == (phase == "backward"):
         return frame
+    if _add_checks(kind):
+        raise OrderError(f"{kind.__name__}.{phase} was replaced, and is now ready; call it again")
+    raise OrderError(f"{kind.__name__}.{action} belongs in that layer's own {phase}")
 
-    def _discard_calls(self) -> None:
-        self._stack.discard_since()
+
+def _add_checks(kind: type[Layer]) -> bool:
+    """Wraps its forward and backward, and says if one was bare: a notebook may set them anew."""
+    if hasattr(kind.forward, "__checked__") and hasattr(kind.backward, "__checked__"):
+        return False
+    for name in ("forward", "backward"):
+        if not hasattr(getattr(kind, name), "__checked__"):
+            owner = next(base for base in kind.__mro__ if name in vars(base))
+            holder = owner if issubclass(owner, Layer) and owner is not Layer else kind
+            setattr(holder, name, _Opaque(_checked(getattr(kind, name), name)))
+    return True
 
 
-def _checked(method: Method, name: str, run: Method) -> Method:
+class _Opaque:
+    """Holds a method in its class. IPython's autoreload would overwrite a function's code there,
+    and so run the user's new code with this file's globals; for this, it reloads the class.
+    """
+
+    __slots__ = ("method",)
+
+    def __init__(self, method: Any) -> None:
+        self.method = method
+
+    def __get__(self, layer: Layer | None, kind: type | None = None) -> Any:
+        return self.method.__get__(layer, kind)
+
+    @property
+    def __isabstractmethod__(self) -> bool:
+        return getattr(self.method, "__isabstractmethod__", False)
+
+
+def _checked(method: Method, name: str) -> Method:
+    run: Method = _run_forward if name == "forward" else _run_backward
+
     @functools.wraps(method)
     def checked(self: Layer, *tensors: Any, **options: Any) -> Any:
-        frame = _frame.get()
-        overridden = getattr(type(self), name) is not checked
-        if overridden and frame is not None and frame.layer is self:
-            # Reached through super(): part of the call that is already running.
-            return method(self, *tensors, **options)
-        return run(self, method, tensors, options)
+        # Not `method`: a notebook's reloading changes the attribute, and cannot change a closure.
+        frame, body = _frame.get(), vars(checked)["__wrapped__"]
+        if frame is not None and frame.layer is self:
+            outermost = getattr(getattr(self, name), "__func__", None)
+            if getattr(outermost, "__wrapped__", None) is not body:
+                # Reached through super(): part of the call that is already running.
+                return body(self, *tensors, **options)
+        return run(self, body, tensors, options)
 
-    checked.unchecked = method  # type: ignore[attr-defined]
+    vars(checked)["__checked__"] = True
     return checked
 
 
@@ -148,12 +203,10 @@ def _run_forward(layer: Layer, method: Method, inputs: Any, options: dict[str, A
         if saving is None:
             saving = layer.training if parent is None else parent.call is not None
         if saving:
-            frame.call = Call(layer._stack, inputs, None if parent is None else parent.call)
-            frame.call.in_eval_mode = not layer.training
-            layer._stack.push(frame.call)
-            layer._stack.warn_of_pile_up()
-        if parent is None and (trace := tracing.active()) is not None:
-            trace.layers.append(layer)
+            frame.call = Call(layer, inputs, None if parent is None else parent.call)
+            layer.__calls__.push(frame.call)
+            if parent is None:
+                interruptions.forward_started()
 
         started_at = tick()
         outputs = observers.run(frame, method, inputs, options)
@@ -163,7 +216,7 @@ def _run_forward(layer: Layer, method: Method, inputs: Any, options: dict[str, A
             kinds = ", ".join(type(x).__name__ for x in listed)
             raise DTypeError(f"forward must return a tensor or a tuple of tensors, got {kinds}")
         if frame.call is not None:
-            frame.call.outputs, frame.call.finished_at = [Spec.of(x) for x in listed], tick()
+            frame.call.finish(listed)
         return outputs
     except BaseException as error:
         _abandon(frame, error)
@@ -178,18 +231,23 @@ def _run_backward(
     frame = Frame(layer, _frame.get(), None, True, needs_input_grad)
     token = _frame.set(frame)
     try:
-        call = _latest_call(frame)
+        call = _call_to_take(frame, grads)
         # Checked before the call is taken, so that it can be tried again with the right gradient.
         grads = _as_gradients(grads, call)
+        call.origin.backward_at = started_at = tick()
+        if frame.parent is None:
+            interruptions.backward_started(layer, started_at)
         frame.call = call
-        layer._stack.remove(call)
+        layer.__calls__.remove(call)
         if frame.parent is None:
             _check_weights(layer, call)
 
-        started_at = tick()
         results = observers.run(frame, method, grads, options)
         _check_unwritten(grads, started_at, "backward wrote to the gradient that it was given")
-        return _input_gradients(results, call) if needs_input_grad else None
+        results = _input_gradients(results, call) if needs_input_grad else None
+        if frame.parent is None:
+            interruptions.backward_finished(tick())
+        return results
     except BaseException as error:
         _abandon(frame, error)
         raise
@@ -201,6 +259,10 @@ def _abandon(frame: Frame, error: BaseException) -> None:
     """Discard what a failed call saved, and put the layer's name on the error."""
     if frame.call is not None:
         frame.call.discard()
+        if frame.parent is None and frame.is_backward:
+            interruptions.backward_failed(tick())
+        elif frame.parent is None:
+            interruptions.forward_failed()
     if isinstance(error, Error) and not error.names_its_layer:
         error.args, error.names_its_layer = (f"{path_of(frame)}: {error}",), True
 
@@ -216,49 +278,53 @@ def path_of(frame: Frame) -> str:
 
 def name_in(model: Layer, layer: Layer) -> str:
     """Empty, for the model itself and for a layer that it does not hold."""
-    names = {id(member): name for name, member in model._members()}
-    return " + ".join(names.get(id(part), "") for part in layer._parts or [layer])
+    names = {id(member): name for name, member in members_of(model)}
+    return " + ".join(names.get(id(part), "") for part in layer.__parts__ or [layer])
 
 
 def as_input(layer: Layer, x: Any) -> Tensor | None:
     if x is None or (isinstance(x, Tensor) and not x._storage.weak):
         return x
-    if isinstance(x, Tensor | np.ndarray):
+    if isinstance(x, Tensor) or creation.is_host_array(x):
         converted: Tensor | None = _as_option(layer, x)
         return converted
     if isinstance(x, np.generic) or (isinstance(x, list) and not tensors_in(x)):
         return as_input(layer, creation.host_array(x, None, FLOAT64))
     raise DTypeError(
-        f"inputs must be tensors or NumPy arrays, got {type(x).__name__}; "
+        f"inputs must be tensors or arrays, got {type(x).__name__}; "
         "pass several as separate arguments, and options by keyword"
     )
 
 
 def _as_option(layer: Layer, value: Any) -> Any:
     """Host arrays go to the layer's device and float dtype; all else is left alone."""
-    if isinstance(value, np.ndarray):
-        value = creation.host_tensor(value, *layer._placement())
+    if creation.is_host_array(value):
+        value = creation.host_tensor(value, *placement_of(layer))
     if isinstance(value, Tensor) and value._storage.weak and value.dtype in FLOATS:
-        return value.astype(layer._placement()[1])
+        return value.astype(placement_of(layer)[1])
     return value
 
 
-def _latest_call(frame: Frame) -> Call:
-    layer, calls = frame.layer, frame.layer._stack.calls
+def _call_to_take(frame: Frame, grads: tuple[Any, ...]) -> Call:
+    layer, stack = frame.layer, frame.layer.__calls__
+    parent = None if frame.parent is None else frame.parent.call
+    call = stack.choose(grads, parent) if stack.calls else None
     # The latest call may be a training one from before eval(), not the one that was meant.
-    if frame.parent is None and not layer.training and not (calls and calls[-1].in_eval_mode):
+    if frame.parent is None and not layer.training and not (call and call.in_eval_mode):
         raise OrderError(
             "backward in eval mode, where forward saves nothing; "
             "call .train() first, or run forward under mt.enable_grad()"
         )
-    if not calls:
+    if call is None:
         raise OrderError(
             "backward has nothing saved; each one needs a forward of its own, outside "
             "mt.no_grad() and any other captured function, with no zero_grad() between them"
         )
-    if (trace := tracing.active()) is not None and calls[-1].started_at < trace.started_at:
-        raise CaptureError("a captured backward needs its forward in the same function")
-    return calls[-1]
+    if (trace := tracing.active()) is not None:
+        if call.started_at < trace.started_at:
+            raise CaptureError("a captured backward needs its forward in the same function")
+        trace.ran_backward = True
+    return call
 
 
 def _as_gradients(grads: tuple[Any, ...], call: Call) -> list[Tensor | None]:
@@ -308,7 +374,19 @@ def _input_gradients(results: Any, call: Call) -> Any:
                 f"backward returned a gradient of shape {grad.shape} for input {position}, "
                 f"which has {spec.shape}; sum a broadcast one with .sum_to(shape)"
             )
+    _mark_gradients(grads, call)
     return tuple(grads) if len(grads) > 1 else grads[0] if grads else None
+
+
+def _mark_gradients(grads: list[Any], call: Call) -> None:
+    """Says whose gradients they are. One that was only passed through belongs to others too."""
+    marked = []
+    for grad, spec in zip(grads, call.inputs, strict=True):
+        if grad is not None and spec and grad._storage.serial > call.origin.backward_at:
+            storage = grad._storage
+            if storage not in marked or spec.origin.called_at > storage.origin.called_at:
+                storage.origin, storage.is_gradient = spec.origin, True
+            marked.append(storage)
 
 
 def _check_weights(layer: Layer, call: Call) -> None:

@@ -1,31 +1,47 @@
 """Module: an owner of parameters, buffers and other modules."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from minitorch_ut.backends import get_backend
-from minitorch_ut.backends.composite import Backend
 from minitorch_ut.backends.dtypes import FLOAT32, FLOAT64, FLOATS, DType, as_dtype
-from minitorch_ut.core import tracing
+from minitorch_ut.core import calls, interruptions, tracing
+from minitorch_ut.core.members import Holder, members_of, modules_of, named_tensors_of, tensors_of
 from minitorch_ut.core.ops import creation
-from minitorch_ut.core.parameter import Owned, Parameter, Structure
+from minitorch_ut.core.parameter import Owned, Parameter
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, CaptureError, DTypeError
 
+# What other frameworks set on a layer, and what does that here.
+FOREIGN_SETTINGS = {
+    "requires_grad": ".freeze() or .unfreeze()",
+    "trainable": ".freeze() or .unfreeze()",
+}
 
-class Module:
-    """Finds modules, Parameters and Buffers in its attributes and in lists, tuples and dicts."""
+
+class Module(Holder):
+    """Finds modules, Parameters and Buffers in its attributes, also within sequences and dicts."""
 
     training = True
-    # A wrapper's `layer` goes by the wrapper's own name.
-    _is_wrapper = False
-    # Where `to` last put it; this matters only to a module that has no tensor to go by.
-    _home_device = "cpu"
-    _home_dtype = FLOAT32
+    # Whether its `layer` goes by its own name.
+    __wraps__ = False
+    # This matters only to a module that has no tensor to go by.
+    _last_moved_to = "cpu", FLOAT32
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = self.__dict__.get(name)
+        if isinstance(value, bool) and (name == "frozen" or name in FOREIGN_SETTINGS):
+            # A subclass may keep a flag of its own under such a name.
+            is_own = name in self.__dict__ or hasattr(type(self), name) or _is_set_by(self)
+            if name == "frozen" and not is_own:
+                (self.freeze if value else self.unfreeze)()
+                return
+            if not is_own:
+                raise ArgumentError(
+                    f"setting {type(self).__name__}.{name} would do nothing; "
+                    f"call {FOREIGN_SETTINGS[name]}"
+                )
         if old is not value:
             if isinstance(old, Owned) and value is not None and not isinstance(value, Owned):
                 raise DTypeError(
@@ -38,44 +54,10 @@ class Module:
                     f"a captured function replaced {type(self).__name__}.{name}, which a replay "
                     "cannot do; make it an mt.Buffer and write to it with .assign(...)"
                 )
-            Structure.touch()
         super().__setattr__(name, value)
 
-    def _members(self) -> Iterator[tuple[str, Any]]:
-        """Itself and every module and owned tensor beneath it, each once, under its first name."""
-        seen: set[int] = set()
-        pending: list[tuple[str, Any]] = [("", self)]
-        while pending:
-            name, value = pending.pop()
-            if id(value) in seen:
-                continue
-            seen.add(id(value))
-            if isinstance(value, Module | Owned):
-                yield name, value
-            if not isinstance(value, Owned):
-                inner = vars(value) if isinstance(value, Module) else value
-                items = inner.items() if isinstance(inner, dict) else enumerate(inner)
-                prefix = f"{name}." if name else ""
-                found = [(f"{prefix}{key}", x) for key, x in items if isinstance(x, _SEARCHED)]
-                if isinstance(value, Module) and value._is_wrapper:
-                    found = [(name if x is inner["layer"] else key, x) for key, x in found]
-                pending += reversed(found)
-
-    def _modules(self) -> list["Module"]:
-        return [member for _, member in self._members() if isinstance(member, Module)]
-
-    def _tensors(self) -> dict[str, Owned]:
-        return {name: member for name, member in self._members() if isinstance(member, Owned)}
-
-    def _placement(self) -> tuple[Backend, DType]:
-        """The device and float dtype that host inputs are converted to."""
-        for _, member in self._members():
-            if isinstance(member, Owned) and member.dtype in FLOATS:
-                return member._backend, member.dtype
-        return get_backend(self._home_device), self._home_dtype
-
     def named_parameters(self) -> list[tuple[str, Parameter]]:
-        return [(name, x) for name, x in self._members() if isinstance(x, Parameter)]
+        return [(name, x) for name, x in members_of(self) if isinstance(x, Parameter)]
 
     def parameters(self) -> list[Parameter]:
         """Each once, even if it is shared."""
@@ -83,50 +65,31 @@ class Module:
 
     def state_dict(self) -> dict[str, Tensor]:
         """Copies of the parameters and buffers; for bfloat16 ones, of their float32 values."""
-        return {name: tensor._precise().copy() for name, tensor in self._tensors().items()}
+        return {name: tensor._precise().copy() for name, tensor in named_tensors_of(self).items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Set every parameter and buffer, from tensors or arrays; on a mismatch, set none."""
         tracing.forbid("load_state_dict")
-        own = self._tensors()
+        own = named_tensors_of(self)
         values = matched_state(type(self).__name__, own, state)
         for name, x in values.items():
             own[name].assign(x.to(own[name].device) if isinstance(x, Tensor) else x)
 
     def zero_grad(self) -> None:
         """Zero the gradients, and discard calls that have had no backward."""
-        modules = self._modules()
-
-        def discard_calls() -> None:
-            for module in modules:
-                module._discard_calls()
-
-        tracing.check_now_and_on_replay(discard_calls)
-        for parameter in self.parameters():
-            parameter.grad.assign(0)
-
-    def _discard_calls(self) -> None:
-        """Only layers have calls."""
+        layers: list[Any] = [x for x in modules_of(self) if hasattr(x, "__calls__")]
+        tracing.check_now_and_on_replay(lambda: calls.discard_calls(layers))
+        zero_gradients(self.parameters())
 
     def train(self, mode: bool = True) -> Self:
         tracing.forbid("switching between train() and eval()")
-        for module in self._modules():
+        for module in modules_of(self):
             module.training = bool(mode)
         return self
 
     def eval(self) -> Self:
         """Turn dropout off. Called from outside any layer, it then saves nothing for backward."""
         return self.train(False)
-
-    @contextmanager
-    def _in_eval_mode(self) -> Iterator[None]:
-        modes = [(module, module.training) for module in self._modules()]
-        self.eval()
-        try:
-            yield
-        finally:
-            for module, training in modes:
-                module.training = training
 
     def freeze(self) -> Self:
         for parameter in self.parameters():
@@ -146,21 +109,44 @@ class Module:
         if dtype is not None and dtype not in FLOATS:
             raise DTypeError(f"a module's dtype must be a float, got {dtype}")
         # Copy everything first: running out of memory must leave the module as it was.
-        for move in [x._prepare_move(backend, dtype) for x in self._tensors().values()]:
+        for move in [x._prepare_move(backend, dtype) for x in tensors_of(self)]:
             move()
-        for module in self._modules():
-            module._home_device = module._home_device if backend is None else backend.device
-            module._home_dtype = module._home_dtype if dtype is None else dtype
-        Structure.touch()
+        for module in modules_of(self):
+            old_device, old_dtype = module._last_moved_to
+            module._last_moved_to = (
+                old_device if backend is None else backend.device,
+                old_dtype if dtype is None else dtype,
+            )
         return self
 
     def __repr__(self) -> str:
         lines = [
             f"  {name}: {member.shape if isinstance(member, Owned) else type(member).__name__}"
-            for name, member in self._members()
+            for name, member in members_of(self)
             if name
         ]
         return "\n".join([type(self).__name__, *lines])
+
+
+def _is_set_by(module: Module) -> bool:
+    """Whether the assignment that is running is in one of the module's own methods."""
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_name == "__setattr__":
+        frame = frame.f_back
+    first = frame.f_code.co_varnames[:1]
+    return bool(first == ("self",) and frame.f_locals.get("self") is module)
+
+
+def zero_gradients(parameters: Sequence[Parameter]) -> None:
+    gradients = [parameter.grad for parameter in parameters]
+
+    def forget_interruptions() -> None:
+        for gradient in gradients:
+            interruptions.cleared(gradient._storage)
+
+    tracing.check_now_and_on_replay(forget_interruptions)
+    for gradient in gradients:
+        gradient.assign(0)
 
 
 def matched_state(owner: str, own: Mapping[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
@@ -185,6 +171,3 @@ def matched_state(owner: str, own: Mapping[str, Any], state: Mapping[str, Any]) 
 def _kept(x: Any) -> DType:
     """A float dtype that holds the values of `x`."""
     return FLOAT32 if getattr(x, "itemsize", 8) <= 4 else FLOAT64
-
-
-_SEARCHED = (Module, Owned, list, tuple, dict)

@@ -1,34 +1,20 @@
 """Parameter and Buffer: the tensors that a Module owns."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, Self
 
 from minitorch_ut.backends.composite import Backend
 from minitorch_ut.backends.dtypes import FLOAT32, FLOATS, DType, arithmetic_dtype
-from minitorch_ut.core import tracing
+from minitorch_ut.core import interruptions, tracing
 from minitorch_ut.core.ops import creation
-from minitorch_ut.core.storage import Storage, tick
+from minitorch_ut.core.storage import Storage
 from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.core.watching import Watched, attributes_of
 from minitorch_ut.errors import DTypeError, ShapeError
 
 
-class Structure:
-    """When any module's members, modes or devices last changed, so that capture can look again."""
-
-    changed_at = 0
-    # Graphs of an earlier era are out of date, whatever their modules are.
-    era = 0
-
-    @staticmethod
-    def touch() -> None:
-        Structure.changed_at = tick()
-
-    @staticmethod
-    def new_era() -> None:
-        Structure.era += 1
-
-
-class Owned(Tensor):
+class Owned(Tensor, Watched):
     """A tensor that keeps its identity when it moves, and float32 values behind bfloat16 ones."""
 
     __slots__ = ()
@@ -51,10 +37,27 @@ class Owned(Tensor):
         storage = _with_master(precise, dtype)
         return lambda: self._hold(storage)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = object.__new__(type(self))
-        twin._hold(_with_master(self._precise().copy(), self.dtype))
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For pickle and for copies."""
+        rest = {name: x for name, x in attributes_of(self).items() if name not in Tensor.__slots__}
+        return _restored, (type(self), self._view(self._layout)._precise(), self.dtype, rest)
+
+    def __copy__(self) -> Self:
+        twin: Self = _restored(*self.__reduce__()[1])
+        twin._hold(self._storage)
         return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin: Self = _restored(*copy.deepcopy(self.__reduce__()[1], memo))
+        return twin
+
+
+def _restored(kind: type[Owned], precise: Tensor, dtype: DType, rest: dict[str, Any]) -> Any:
+    twin = object.__new__(kind)
+    twin._hold(_with_master(precise, dtype))
+    for name, value in rest.items():
+        setattr(twin, name, value)
+    return twin
 
 
 def _with_master(precise: Tensor, dtype: DType) -> Storage:
@@ -84,6 +87,8 @@ class Parameter(Owned):
     """A trained tensor, with a gradient buffer of its shape. It copies `data`."""
 
     __slots__ = ("_frozen", "_grad")
+    # It changes only along with the values' storage, or when it is first made.
+    __unwatched__ = frozenset({"_grad"})
 
     def __init__(self, data: Any) -> None:
         self._hold(_initial_storage(data, FLOAT32))
@@ -95,8 +100,10 @@ class Parameter(Owned):
     def grad(self) -> Tensor:
         """The sum of the gradients since the last step: float32, or float64 for float64 weights."""
         if self._grad is None:
-            with tracing.recording(None):
-                self._grad = creation.zeros_like(self._precise())
+            with tracing.recording(None), self._backend.lock:
+                # Another thread may have made it meanwhile.
+                if self._grad is None:
+                    self._grad = creation.zeros_like(self._precise())
         return self._grad
 
     @grad.setter
@@ -105,6 +112,7 @@ class Parameter(Owned):
             raise DTypeError("a gradient buffer is never dropped; clear it with zero_grad()")
         if values is not self._grad:
             self.grad.assign(values)
+            interruptions.cleared(self.grad._storage)
 
     @property
     def frozen(self) -> bool:
@@ -115,7 +123,6 @@ class Parameter(Owned):
     def frozen(self, frozen: bool) -> None:
         tracing.forbid("freezing or unfreezing")
         self._frozen = bool(frozen)
-        Structure.touch()
 
     def accumulate(self, gradient: Any) -> None:
         """Add `gradient`, of exactly this shape, to `.grad`; nothing, if this is frozen."""
@@ -126,7 +133,9 @@ class Parameter(Owned):
                 f"{self.shape}; sum a broadcast one with .sum_to(parameter.shape)"
             )
         if not self._frozen:
-            self.grad += gradient
+            total = self.grad
+            with self._backend.lock:
+                total += gradient
 
     def _storages(self) -> list[Storage]:
         return [*super()._storages(), self.grad._storage]
@@ -140,15 +149,11 @@ class Parameter(Owned):
 
         def move() -> None:
             move_values()
+            if self._grad is not None and grad is not None:
+                interruptions.moved(self._grad._storage, grad._storage)
             self._grad = grad
 
         return move
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = super().__deepcopy__(memo)
-        twin._frozen = self._frozen
-        twin._grad = None if self._grad is None else self._grad.copy()
-        return twin
 
 
 def grad_buffer(parameter: Parameter | None) -> Tensor | None:

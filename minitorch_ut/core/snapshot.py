@@ -2,26 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from minitorch_ut.backends import get_backend
-from minitorch_ut.core import tracing
-from minitorch_ut.core.calls import tensors_in
+from minitorch_ut.core.members import tensors_of
 from minitorch_ut.core.module import Module
-from minitorch_ut.core.ops.random import random_state
+from minitorch_ut.core.ops.random import drawing_from
 from minitorch_ut.core.parameter import Buffer
 from minitorch_ut.core.storage import tick
 from minitorch_ut.core.tensor import Tensor
 
 
-def side_state(module: Module, inputs: Any) -> list[Tensor]:
-    """The module's buffers, and the random counters that a call on `inputs` may advance."""
-    buffers = [x for x in module._tensors().values() if isinstance(x, Buffer)]
-    if (trace := tracing.active()) is not None:
-        return [random_state(trace.backend), *buffers]
-    backends = [get_backend("cpu"), module._placement()[0]]
-    backends += [x._backend for x in tensors_in(inputs)]
-    return [*map(random_state, dict.fromkeys(backends)), *buffers]
+def buffers_of(module: Module) -> list[Tensor]:
+    return [x for x in tensors_of(module) if isinstance(x, Buffer)]
 
 
 class Snapshot:
@@ -49,10 +40,11 @@ class Snapshot:
 
 
 @contextmanager
-def undoing(module: Module, inputs: Any) -> Iterator[None]:
-    """Afterwards, the side state is as it was."""
-    before = Snapshot(side_state(module, inputs))
+def undoing(module: Module) -> Iterator[None]:
+    """Afterwards, its buffers and the random state are as they were."""
+    before = Snapshot(buffers_of(module))
     try:
-        yield
+        with drawing_from(None):
+            yield
     finally:
         before.keep_changed().restore()

@@ -22,7 +22,7 @@ def summarize(model: Layer, inputs: tuple[Any, ...], options: dict[str, Any]) ->
         row[2] = ", ".join(str(x.shape) for x in tensors_in(outputs))
         return outputs
 
-    with observers.observing("summary", observe), modes.no_grad(), undoing(model, inputs):
+    with observers.observing("summary", observe), modes.no_grad(), undoing(model):
         model(*inputs, **options)
     total = sum(x.size for x in model.parameters())
     trained = sum(x.size for x in model.parameters() if not x.frozen)
@@ -31,7 +31,7 @@ def summarize(model: Layer, inputs: tuple[Any, ...], options: dict[str, Any]) ->
 
 def _fused(layer: Any, options: dict[str, Any]) -> str:
     """What a container handed to the layer, by its private options; or what a chain holds."""
-    if layer._parts:
+    if layer.__parts__:
         steps = [f"{x.outputs} {x.activation or ''}".strip() for x in layer.links]
         return " > ".join([str(layer.links[0].inputs), *steps])
     residual = "residual" if options.get("_residual") is not None else None

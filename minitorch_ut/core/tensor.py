@@ -1,8 +1,7 @@
 """Tensor: a strided view of a storage on one device."""
 
-import copy
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +10,7 @@ from minitorch_ut.backends import get_backend
 from minitorch_ut.backends.composite import Backend
 from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, FLOATS, DType, as_dtype
 from minitorch_ut.backends.layout import Layout, Shape
-from minitorch_ut.core import tracing, views
+from minitorch_ut.core import interruptions, tracing, views
 from minitorch_ut.core.storage import Storage
 from minitorch_ut.core.views import ShapeLike
 from minitorch_ut.errors import DTypeError, ShapeError
@@ -147,11 +146,14 @@ class Tensor:
         copied: Tensor = dispatch.run("copy", self, self.dtype)
         return copied
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = copy.copy(self)
-        packed = self.copy()
-        twin._storage, twin._layout = packed._storage, packed._layout
-        return twin
+    def __copy__(self) -> "Tensor":
+        return self._view(self._layout)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Tensor":
+        return self.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return creation.tensor, (dispatch.download(self), self.dtype, self.device)
 
     def astype(self, dtype: Any) -> "Tensor":
         """In `dtype`; itself, if it is so already."""
@@ -170,6 +172,7 @@ class Tensor:
         if device is not None and (backend := get_backend(device)) is not self._backend:
             tracing.forbid("moving a tensor between devices", "pass device= where it is made")
             moved = dispatch.upload(backend, dispatch.download(self))
+            moved._storage.descend_from(self._storage)
         return moved if dtype is None else moved.astype(dtype)
 
     def assign(self, values: Any) -> None:
@@ -187,6 +190,10 @@ class Tensor:
         dispatch.run("identity", values, updates=[self._precise()])
         if self._storage.master is not None:
             dispatch.run("identity", self._precise(), updates=[self])
+        if not isinstance(values, Tensor):
+            interruptions.cleared(self._storage)
+        elif type(self) is Tensor:
+            self._storage.descend_from(values._storage)
 
     def __setitem__(self, key: Any, values: Any) -> None:
         self._view(views.index(self._layout, key)).assign(values)

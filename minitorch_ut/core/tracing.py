@@ -3,17 +3,20 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING
 
 from minitorch_ut.backends.composite import Backend
 from minitorch_ut.backends.program import Instruction, Slot
 from minitorch_ut.core.storage import Storage, tick
 from minitorch_ut.errors import CaptureError
 
+if TYPE_CHECKING:
+    from minitorch_ut.core.watching import Guards
+
 
 class Trace:
-    def __init__(self, backend: Backend, declared: Iterable[Storage]) -> None:
-        self.backend = backend
+    def __init__(self, backend: Backend, declared: Iterable[Storage], guards: "Guards") -> None:
+        self.backend, self.guards = backend, guards
         self.started_at = tick()
         self.declared = {storage.serial for storage in declared}
         self.instructions: list[Instruction] = []
@@ -24,8 +27,7 @@ class Trace:
         # What existed before the call and is used by it.
         self.state: dict[int, Storage] = {}
         self.written: dict[int, Storage] = {}
-        # The layers that were called directly, whose modes the record depends on.
-        self.layers: list[Any] = []
+        self.ran_backward = False
         # Host-side checks to repeat before each replay.
         self.checks: list[Callable[[], None]] = []
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from minitorch_ut.backends.dtypes import FLOAT64, FLOATS, INTEGERS
 from minitorch_ut.core.calls import Call
 from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.members import named_tensors_of
 from minitorch_ut.core.modes import enable_grad, no_grad
 from minitorch_ut.core.ops import creation
 from minitorch_ut.core.ops.random import drawing_from
@@ -94,7 +95,7 @@ class Trial:
         self.layer = copy.deepcopy(layer).to("cpu", "float64")
         self.layer.zero_grad()
         self.options = {name: _on_host(value) for name, value in options.items()}
-        tensors = self.layer._tensors().values()
+        tensors = named_tensors_of(self.layer).values()
         self.buffers = [(x, x.numpy()) for x in tensors if isinstance(x, Buffer)]
         self.parameters = [
             Variable(f"parameter {name}", x.numpy(), x) for name, x in self.layer.named_parameters()
@@ -169,7 +170,7 @@ class Trial:
             [self.generator.standard_normal(y.shape) * (y.dtype in FLOATS) for y in outputs]
             for outputs in results
         ]
-        made = list(self.layer._stack.calls)
+        made = list(self.layer.__calls__.calls)
         for call in (1, 0):
             result = self.layer.backward(*self.upstream[call])
             grads = result if isinstance(result, tuple) else (result,)
@@ -184,9 +185,8 @@ class Trial:
             variable.grad = parameter.grad.numpy()
 
     def _check_nothing_left(self, call: Call) -> None:
-        stack = call.stack()
-        layer = None if stack is None else stack.layer()
-        if stack is not None and call in stack.calls:
+        layer = call.layer()
+        if layer is not None and call in layer.__calls__.calls:
             raise GradientError(
                 f"{self.name}: its backward never ran that of {type(layer).__name__}, which its "
                 "forward called; run it, or make that call under mt.no_grad()"

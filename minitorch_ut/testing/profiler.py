@@ -37,7 +37,7 @@ class Profile:
 
     def _observe(self, frame: Frame, call: Callable[[], Any], inputs: Any, _: Any) -> Any:
         entered = _now(inputs)
-        if (key := frame.layer._parts or (frame.layer,)) not in self._times:
+        if (key := frame.layer.__parts__ or (frame.layer,)) not in self._times:
             self._times[key] = LayerTime(path_of(frame))
         own, started = self._times[key], time.perf_counter()
         self._inner.append(0.0)

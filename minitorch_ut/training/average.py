@@ -4,6 +4,7 @@ import copy
 from types import SimpleNamespace
 
 from minitorch_ut import ops
+from minitorch_ut.core.members import named_tensors_of, placement_of
 from minitorch_ut.core.module import Module, matched_state
 from minitorch_ut.core.ops.checks import as_number
 from minitorch_ut.core.parameter import Buffer, Parameter
@@ -23,13 +24,13 @@ class EMA(Module):
             raise DTypeError(f"EMA: expected a module, got {type(model).__name__}")
         self.decay = as_number("EMA", "decay", decay, high=1)
         self.module = copy.deepcopy(model).eval()
-        self.updates = Buffer(ops.zeros((), "int64", model._placement()[0].device))
+        self.updates = Buffer(ops.zeros((), "int64", placement_of(model)[0].device))
         # Out of sight of `parameters` and `save`: the model is no part of its average.
         self._followed = SimpleNamespace(model=model)
 
     def update(self) -> None:
-        own = self.module._tensors()
-        latest = matched_state("EMA", own, self._followed.model._tensors())
+        own = named_tensors_of(self.module)
+        latest = matched_state("EMA", own, named_tensors_of(self._followed.model))
         is_first = self.updates == 0
         for name, average in own.items():
             new = latest[name]

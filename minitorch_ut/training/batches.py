@@ -41,6 +41,11 @@ class Batches:
         # The next epoch. Set it to continue a run.
         self.epoch = 0
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("batch_size", "shuffle", "seed", "drop_last") and type(self) is Batches:
+            raise ArgumentError(f"Batches: {name} is fixed once it is made; make another Batches")
+        super().__setattr__(name, value)
+
     def __len__(self) -> int:
         return self._count
 

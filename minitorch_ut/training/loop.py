@@ -13,6 +13,7 @@ from minitorch_ut import ops
 from minitorch_ut.core.capture import capture
 from minitorch_ut.core.checkpoint import TRAINING, Checkpoint, is_of_model
 from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.members import named_tensors_of
 from minitorch_ut.core.ops.dense import accumulate_rows
 from minitorch_ut.core.ops.random import for_this_rank, random_state
 from minitorch_ut.core.tensor import Tensor
@@ -190,7 +191,9 @@ class Trainer:
             "data_generator": self._generator.bit_generator.state,
             "data_sha256": self.corpus.digest,
         }
-        return {**self.model._tensors(), **tensors, **self._own_tensors()}, {"progress": progress}
+        return {**named_tensors_of(self.model), **tensors, **self._own_tensors()}, {
+            "progress": progress
+        }
 
     def restore(self, saved: Checkpoint) -> None:
         tensors, progress = saved.tensors, saved.notes["progress"]

@@ -33,6 +33,7 @@ def _over_ranks(
         loss, grad = loss_of(*args, **options)
         if (world := parallel.current())._awaits_backward():
             world._average([loss])
+        grad._storage.is_gradient = True
         return loss, grad
 
     return averaged
@@ -87,7 +88,7 @@ def chunked_cross_entropy(
     hidden, targets, ignored, smoothing = _classified(
         op, "hidden [..., width]", as_input(head, hidden), targets, ignore_index, label_smoothing
     )
-    inputs, waiting, losses, grads = as_matrix(hidden), len(head._stack.calls), [], []
+    inputs, waiting, losses, grads = as_matrix(hidden), len(head.__calls__.calls), [], []
     for start in range(0, max(len(inputs), 1), rows):
         part = slice(start, start + rows)
         logits = head(inputs[part])
@@ -104,7 +105,7 @@ def chunked_cross_entropy(
         overwrite = type(head) in (Linear, TiedHead) and not getattr(head, "activation", None)
         loss, grad = _cross_entropy(logits, targets[part], ignored, count, overwrite, smoothing)
         losses.append(loss)
-        if len(head._stack.calls) > waiting:
+        if len(head.__calls__.calls) > waiting:
             grads.append(head.backward(grad))
         del logits, grad
 

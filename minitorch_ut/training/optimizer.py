@@ -2,20 +2,23 @@
 
 import itertools
 import math
+import threading
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from minitorch_ut.core import calls, dispatch, tracing
+from minitorch_ut.core import calls, dispatch, interruptions, tracing
+from minitorch_ut.core.graphs import mark_partial
 from minitorch_ut.core.layer import Layer
-from minitorch_ut.core.module import matched_state
+from minitorch_ut.core.module import matched_state, zero_gradients
 from minitorch_ut.core.ops import creation
 from minitorch_ut.core.ops.checks import as_number
 from minitorch_ut.core.parameter import Parameter
 from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.core.watching import Guard, Watched
 from minitorch_ut.errors import ArgumentError, DeviceError, DTypeError, OrderError
 from minitorch_ut.training import parallel
 
@@ -23,14 +26,25 @@ from minitorch_ut.training import parallel
 Common = tuple[float, float, float]
 
 
-@dataclass
-class Group:
+class Group(NamedTuple):
     # Into the optimizer's list of parameters.
-    positions: list[int]
+    positions: range
+    # Its share of the learning rate, and the settings that it was given for itself.
+    lr_scale: float
+    own: tuple[tuple[str, Any], ...]
+    # All its settings, checked, as its op takes them.
     options: Any
 
 
-class Optimizer(ABC):
+class Optimizer(Watched, ABC):
+    """Each of its arguments but `params` is also an attribute, which can be set between steps.
+
+    A group that was given a value of its own keeps that.
+    """
+
+    __unwatched__ = frozenset({"_lr", "lr", "_moments", "_trained_masks"})
+    _setting_names: tuple[str, ...] = ()
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -42,17 +56,17 @@ class Optimizer(ABC):
         tracing.forbid("making an optimizer")
         self._name = type(self).__name__
         self._lr = as_number(self._name, "lr", lr)
-        clips = self._limit("clip_norm", clip_norm), self._limit("clip_value", clip_value)
-        self._parameters: list[Parameter] = []
-        self._groups = [self._add_group(given, clips, defaults) for given in self._listed(params)]
+        self._parameters: tuple[Parameter, ...] = ()
+        self._groups = tuple([self._add_group(given, defaults) for given in self._listed(params)])
+        self._apply(defaults | {"clip_norm": clip_norm, "clip_value": clip_value})
         if not self._parameters:
             raise ArgumentError(f"{self._name}: there are no parameters to train")
 
         # Each parameter's running averages, made when it is first trained.
         self._moments: list[list[Tensor]] = [[] for _ in self._parameters]
         # The steps that each parameter has taken, and then the number skipped.
-        self._counts = creation.zeros(len(self._parameters) + 1, "int64")
-        self._rate = creation.full((), self._lr)
+        self._counts: Tensor = creation.zeros(len(self._parameters) + 1, "int64")
+        self._rate: Tensor = creation.full((), self._lr)
         self._trained_masks: dict[tuple[Any, ...], Tensor] = {}
 
     @abstractmethod
@@ -66,9 +80,46 @@ class Optimizer(ABC):
     def _update(self, positions: list[int], norm: Tensor, options: Any) -> None:
         """Step these parameters and zero their gradients."""
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._setting_names:
+            self._change(name, value)
+            return
+        is_ours = type(self).__module__.startswith("minitorch_ut.")
+        if is_ours and not name.startswith("_") and not hasattr(self, name):
+            warnings.warn(
+                f"{self._name} has no setting {name!r}, so this changes no step; it has "
+                f"lr, {', '.join(self._setting_names)}",
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
+
+    def _change(self, name: str, value: Any) -> None:
+        tracing.forbid(f"setting {name}", "set it between calls")
+        if value != vars(self)[name] and all(name in dict(x.own) for x in self._groups):
+            raise ArgumentError(
+                f"{self._name}: every group has a {name} of its own, so setting this one would do "
+                "nothing; leave it out of the groups that should follow it"
+            )
+        self._apply({each: vars(self)[each] for each in self._setting_names} | {name: value})
+        self._follow_parameters()
+
+    def _apply(self, settings: dict[str, Any]) -> None:
+        """All of them; or none, if one is refused."""
+        shared = dict(settings)
+        norm, value = (self._limit(x, shared.pop(x)) for x in ("clip_norm", "clip_value"))
+        self._groups = tuple(
+            x._replace(
+                options=self._group_options((x.lr_scale, norm, value), **shared | dict(x.own))
+            )
+            for x in self._groups
+        )
+        vars(self).update(settings, _setting_names=tuple(settings))
+
     @property
     def lr(self) -> float:
         """The learning rate. A group with a rate of its own keeps its ratio to this one."""
+        if (trace := tracing.active()) is not None:
+            trace.guards.unannounced.append(Guard(f"{self._name}.lr", lambda: self._lr))
         return self._lr
 
     @lr.setter
@@ -93,16 +144,20 @@ class Optimizer(ABC):
         parallel.current()._average_gradients(active)
         grads = [parameter.grad for parameter in active]
         mask = self._trained_mask(trained)
-        norm = dispatch.run("begin_step", grads, self._counts, mask, updates=[self._counts])
-        for group in self._groups:
-            if positions := [position for position in group.positions if trained[position]]:
-                self._update(positions, norm, group.options)
+        try:
+            norm = dispatch.run("begin_step", grads, self._counts, mask, updates=[self._counts])
+            for group in self._groups:
+                if positions := [position for position in group.positions if trained[position]]:
+                    self._update(positions, norm, group.options)
+        except BaseException:
+            if tracing.active() is None:
+                mark_partial(grads)
+            raise
 
     def zero_grad(self) -> None:
         """Zero the gradients, and discard calls that have had no backward. `step` needs none."""
         tracing.check_now_and_on_replay(self._discard_calls)
-        for parameter in self._parameters:
-            parameter.grad.assign(0)
+        zero_gradients(self._parameters)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Copies of `lr`, the step counts and the moments, with parameters known by their order."""
@@ -154,9 +209,7 @@ class Optimizer(ABC):
         items = list(params)
         return items if items and all(isinstance(x, dict) for x in items) else [{"params": items}]
 
-    def _add_group(
-        self, given: dict[str, Any], clips: tuple[float, float], defaults: dict[str, Any]
-    ) -> Group:
+    def _add_group(self, given: dict[str, Any], defaults: dict[str, Any]) -> Group:
         options = dict(given)
         members, lr = options.pop("params", None), options.pop("lr", self._lr)
         if members is None or not options.keys() <= defaults.keys():
@@ -178,10 +231,9 @@ class Optimizer(ABC):
         if set(members) & set(self._parameters):
             raise ArgumentError(f"{self._name}: a parameter is in more than one group")
         start = len(self._parameters)
-        self._parameters += dict.fromkeys(members)
+        self._parameters += tuple(dict.fromkeys(members))
         lr_scale = lr / self._lr if self._lr else 1.0
-        checked = self._group_options((lr_scale, *clips), **(defaults | options))
-        return Group(list(range(start, len(self._parameters))), checked)
+        return Group(range(start, len(self._parameters)), lr_scale, tuple(options.items()), None)
 
     def _follow_parameters(self) -> None:
         """Keep the state on the parameters' device and in their precision, wherever they moved."""
@@ -225,19 +277,22 @@ class Optimizer(ABC):
             *([self._moments[position][i] for position in positions] for i in range(moments)),
         ]
 
-    def _waiting_layers(self, frozen_too: bool) -> list[Layer]:
-        layers = calls.waiting_layers()
-        own = {x for x in self._parameters if frozen_too or not x.frozen} if layers else set()
-        return [layer for layer in layers if not own.isdisjoint(layer.parameters())]
+    def _own_layers(self, waiting: list[calls.Call], frozen_too: bool) -> list[Layer]:
+        own = {x for x in self._parameters if frozen_too or not x.frozen} if waiting else set()
+        return [x for x in calls.layers_of(waiting) if not own.isdisjoint(x.parameters())]
 
     def _check_backward_has_run(self) -> None:
-        if waiting := self._waiting_layers(frozen_too=False):
+        interruptions.check_whole(f"{self._name}.step()", self._parameters)
+        if not (waiting := calls.waiting_calls()):
+            return
+        if own := self._own_layers(waiting, frozen_too=False):
+            call = next(x for x in waiting if x.layer() is own[0])
             raise OrderError(
-                f"{self._name}.step(): {type(waiting[0]).__name__} has a call without its "
-                "backward; run that backward, make such calls under mt.no_grad() or .eval(), "
-                "or discard them with zero_grad()"
+                f"{self._name}.step(): {call.describe()}; run that backward, make such calls under "
+                "mt.no_grad() or .eval(), or discard them with zero_grad()"
             )
+        thread = threading.get_ident()
+        calls.warn_of_skipped([x for x in waiting if x.thread == thread and x.was_skipped])
 
     def _discard_calls(self) -> None:
-        for layer in self._waiting_layers(frozen_too=True):
-            layer._discard_calls()
+        calls.discard_calls(self._own_layers(calls.waiting_calls(), frozen_too=True))

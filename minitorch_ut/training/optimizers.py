@@ -15,6 +15,9 @@ from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError
 from minitorch_ut.training.optimizer import Common, Optimizer
 
+# Just above the smallest normal float32.
+SMALLEST_EPS = 2e-38
+
 
 class SGD(Optimizer):
     """`velocity = momentum * velocity + grad + weight_decay * w`, then `w -= lr * velocity`.
@@ -39,6 +42,8 @@ class SGD(Optimizer):
     def _group_options(self, common: Common, **given: Any) -> SgdOptions:
         momentum = as_number("SGD", "momentum", given["momentum"], high=1)
         decay = as_number("SGD", "weight_decay", given["weight_decay"])
+        if given["nesterov"] not in (True, False):
+            raise ArgumentError(f"SGD: nesterov must be True or False, got {given['nesterov']!r}")
         if given["nesterov"] and not momentum:
             raise ArgumentError("SGD: nesterov needs a momentum above 0")
         return SgdOptions(*common, momentum, decay, float(bool(given["nesterov"])))
@@ -82,6 +87,11 @@ class AdamW(Optimizer):
             raise ArgumentError(f"{owner}: betas must be two numbers below 1, got {betas!r}")
         beta1, beta2 = (as_number(owner, "each of betas", beta, high=1) for beta in betas)
         eps, decay = (as_number(owner, name, given[name]) for name in ("eps", "weight_decay"))
+        if eps < SMALLEST_EPS:
+            raise ArgumentError(
+                f"{owner}: eps must be at least {SMALLEST_EPS:g}, or a gradient of 0 would give "
+                f"NaN; got {eps:g}"
+            )
         return AdamWOptions(*common, beta1, beta2, eps, decay, 0.0)
 
     def _moment_count(self, options: AdamWOptions) -> int:

@@ -9,10 +9,12 @@ import numpy as np
 from minitorch_ut.backends import launcher
 from minitorch_ut.backends.composite import Backend
 from minitorch_ut.backends.program import AVERAGE
+from minitorch_ut.backends.settings import settings
 from minitorch_ut.core import calls, dispatch, tracing
+from minitorch_ut.core.members import named_tensors_of, placement_of
 from minitorch_ut.core.module import Module
 from minitorch_ut.core.ops import random
-from minitorch_ut.core.parameter import Parameter, Structure
+from minitorch_ut.core.parameter import Parameter
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, DTypeError, ShapeError
 from minitorch_ut.training import mpi
@@ -53,9 +55,9 @@ class World:
             self._communicator.abort(status)
 
     def _adopt(self, model: Module) -> None:
-        tensors = model._tensors()
+        tensors = named_tensors_of(model)
         outline = [[name, list(x.shape), str(x.dtype)] for name, x in tensors.items()]
-        outlines = self._gather([model._placement()[0].device.partition(":")[0], outline])
+        outlines = self._gather([placement_of(model)[0].device.partition(":")[0], outline])
         for rank, theirs in enumerate(outlines):
             if theirs != outlines[0]:
                 raise ArgumentError(
@@ -65,11 +67,11 @@ class World:
         for tensor in tensors.values():
             self._communicator.broadcast(values := tensor.numpy())
             tensor.assign(values)
-        self._channel(model._placement()[0])
+        self._channel(placement_of(model)[0])
         self._models.append(weakref.ref(model))
         random.set_rank(self.rank)
         # A function that was captured before now has no averages in its graphs.
-        Structure.new_era()
+        settings.era += 1
 
     def _channel(self, backend: Backend) -> Any:
         if backend not in self._channels:
@@ -83,7 +85,7 @@ class World:
 
     def _awaits_backward(self) -> bool:
         """Whether a loss is for training. One that is not stays this rank's own."""
-        if not self._models or not (waiting := calls.waiting_layers()):
+        if not self._models or not (waiting := calls.layers_of(calls.waiting_calls())):
             return False
         shared = set(self._shared_parameters())
         return any(not shared.isdisjoint(layer.parameters()) for layer in waiting)

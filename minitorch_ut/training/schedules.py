@@ -3,6 +3,7 @@
 Each first rises in a line to `lr` over `warmup` steps. Past `steps`, it stays at `min_lr`.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -60,13 +61,22 @@ def _schedule(
     check_sizes(owner, steps=steps)
     for name, value in (("lr", lr), ("warmup", warmup), ("min_lr", min_lr)):
         as_number(owner, name, value)
+    # Not a closure, which could not be pickled.
+    return functools.partial(_rate, lr, steps, warmup, min_lr, falls_from, fall)
 
-    def rate(step: int) -> float:
-        if step < warmup:
-            return lr * (step + 1) / warmup
-        if step >= steps:
-            return min_lr
-        progress = (step - falls_from) / (steps - falls_from) if step > falls_from else 0.0
-        return min_lr + (lr - min_lr) * fall(progress)
 
-    return rate
+def _rate(
+    lr: float,
+    steps: int,
+    warmup: int,
+    min_lr: float,
+    falls_from: int,
+    fall: Callable[[float], float],
+    step: int,
+) -> float:
+    if step < warmup:
+        return lr * (step + 1) / warmup
+    if step >= steps:
+        return min_lr
+    progress = (step - falls_from) / (steps - falls_from) if step > falls_from else 0.0
+    return min_lr + (lr - min_lr) * fall(progress)

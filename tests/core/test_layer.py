@@ -1,3 +1,4 @@
+import types
 import warnings
 import weakref
 
@@ -170,3 +171,55 @@ def test_mistakes_name_the_layer(forward, backward, message):
     layer = layer_of(forward, backward)
     with pytest.raises(mt.Error, match=f"Mine.*{message}"):
         layer.backward(layer(np.ones(2)))
+
+
+def test_methods_that_are_replaced_as_in_a_notebook():
+    def doubled(self, grad):
+        (x,) = self.saved()
+        return grad * x * 2
+
+    class Mine(Scale):
+        pass
+
+    layer = Mine(1.0)
+    Mine.backward = doubled
+    assert [layer.backward(layer(ONE * 3)).item() for _ in range(2)] == [18, 18]
+    mt.SGD(layer.parameters(), 0.1).step()
+
+    # IPython's autoreload gives the old function the new one's attributes.
+    vars(Mine.backward).update(vars(Scale.backward))
+    layer(ONE * 3)
+    assert layer.backward(ONE).item() == 1
+
+    layer.backward = types.MethodType(doubled, layer)
+    layer(ONE * 3)
+    assert layer.backward(ONE).item() == 6
+
+
+def test_backpropagate_runs_a_backward_that_was_set_on_the_instance():
+    layer, seen = Scale(2.0), []
+    backward = layer.backward
+    layer.backward = lambda grad: seen.append(backward(grad).item())
+    layer.backpropagate(layer(ONE))
+    assert seen == [4]
+
+
+def test_other_libraries_arrays_are_taken_as_numpys_are(device):
+    class Foreign:
+        def __init__(self, values):
+            self.values = values
+
+        def __array__(self, dtype=None, copy=None):
+            return np.asarray(self.values)
+
+    layer = Scale(2.0).to(device)
+
+    def both_ways(x, target):
+        y = layer(x)
+        return y + x, layer.backward(target), mt.mse(y, target)[0]
+
+    x, captured = Foreign([1.0]), mt.capture(layer)(both_ways)
+    for function in (both_ways, captured, captured):
+        x.values[0] += 1
+        value = x.values[0]
+        assert [y.item() for y in function(x, x)] == [3 * value, 2 * value, value**2]

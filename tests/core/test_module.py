@@ -1,4 +1,7 @@
+import collections
 import copy
+import types
+import warnings
 
 import numpy as np
 import pytest
@@ -118,3 +121,60 @@ def test_mistakes_name_their_cause():
         layer.w = layer.w * 2
     with pytest.raises(TypeError, match="must be a float"):
         layer.to(dtype="int32")
+
+
+def test_members_of_any_sequence_or_mapping_and_of_slots():
+    class Slotted(mt.Module):
+        __slots__ = ("inner",)
+
+    model = Slotted()
+    model.inner = Scale(0.0)
+    model.queue = collections.deque([Scale(1.0)])
+    model.listed = collections.UserList([Scale(2.0)])
+    model.named = types.MappingProxyType({"a": Scale(3.0)})
+    assert list(model.state_dict()) == ["queue.0.w", "listed.0.w", "named.a.w", "inner.w"]
+
+
+@pytest.mark.parametrize("hide", [lambda x: {x}, lambda x: types.SimpleNamespace(inner=[x])])
+def test_parameters_that_cannot_be_found_are_named(hide):
+    model = Scale(1.0)
+    model.itself, model._teacher = hide(model), hide(Scale(2.0))
+    with warnings.catch_warnings(action="error"):
+        assert len(model.parameters()) == 1
+    model.more = hide(Scale(2.0))
+    with pytest.warns(UserWarning, match="Scale.more is a .* not trained, moved or saved"):
+        model.parameters()
+
+
+def test_two_tensors_of_one_name():
+    model = mt.Module()
+    model.table = {1: mt.Parameter(1.0), "1": mt.Parameter(2.0)}
+    assert [x.dtype for x in model.to(dtype="float64").parameters()] == ["float64"] * 2
+    with pytest.raises(ValueError, match=r"two tensors named 'table.1'"):
+        model.state_dict()
+
+
+def test_a_subclass_may_use_any_private_name():
+    layer = Scale(2.0)
+    names = "_stack _parts _members _modules _tensors _placement _is_wrapper _calls _own_frame"
+    for name in names.split():
+        setattr(layer, name, [Scale(1.0)])
+    model = layers.Sequential(layer).to(dtype="float64").train()
+    model.backward(model(np.ones(1)))
+    assert (layer.w.grad.item(), len(model.state_dict())) == (2, 10)
+
+
+def test_frozen_on_a_module():
+    class Own(Scale):
+        def __init__(self):
+            super().__init__(1.0)
+            self.frozen = True
+
+    model = small_gpt()
+    model.blocks.frozen = True
+    assert all(x.frozen for x in model.blocks.parameters())
+    model.blocks.frozen = False
+    assert not any(x.frozen for x in model.parameters())
+    assert (Own().frozen, Own().w.frozen) == (True, False)
+    with pytest.raises(ValueError, match=r"requires_grad would do nothing; call .freeze"):
+        model.requires_grad = False

@@ -137,6 +137,6 @@ def test_backpropagate_stops_at_the_first_layer_with_work(device, rng, monkeypat
     x, dropped = normal(rng, 4, 2, 3), model[1]
     outputs = model(x), model(x)
     model.backpropagate(outputs[1])
-    assert len(dropped._stack.calls) == 1
+    assert len(dropped.__calls__.calls) == 1
     assert model.backward(outputs[0]).shape == x.shape
     assert wanted == [False, True]

@@ -5,6 +5,7 @@ import pytest
 
 import minitorch_ut as mt
 from minitorch_ut import layers, ops
+from minitorch_ut.core.members import modules_of
 from tests.helpers import assert_close, assert_equal, gradients, normal
 
 RNG = np.random.default_rng(0)
@@ -120,7 +121,7 @@ CASES = {
 
 
 def test_every_exported_layer_has_a_gradient_check():
-    checked = {type(module) for make, *_ in CASES.values() for module in make()._modules()}
+    checked = {type(module) for make, *_ in CASES.values() for module in modules_of(make())}
     assert checked == {getattr(layers, name) for name in layers.__all__}
 
 

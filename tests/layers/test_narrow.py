@@ -11,6 +11,7 @@ from minitorch_ut.backends import get_backend
 from minitorch_ut.backends.cuda.chains import longest_chain
 from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from minitorch_ut.backends.options import Link
+from minitorch_ut.core.members import modules_of
 from tests.helpers import assert_close, gradients, normal, training_step
 
 
@@ -27,7 +28,7 @@ def chains_in(model, x):
 
 def assert_like_unfused(model, x, dtype, fused_count):
     twin = copy.deepcopy(model)
-    for module in twin._modules():
+    for module in modules_of(twin):
         module._fuses = False
     assert (len(chains_in(model, x)), chains_in(twin, x)) == (fused_count, [])
     results = []

@@ -3,7 +3,7 @@ import pytest
 
 import minitorch_ut as mt
 from minitorch_ut import layers
-from minitorch_ut.core.calls import tensors_in, waiting_layers
+from minitorch_ut.core.calls import tensors_in, waiting_calls
 from tests.helpers import assert_close, assert_same_state, small_gpt, training_step
 
 IDS = np.arange(16).reshape(2, 8)
@@ -33,7 +33,7 @@ def test_captured_training_with_dropout_is_unchanged(device, dtype):
 def test_it_keeps_only_its_inputs():
     def saved_elements(model):
         model(IDS)
-        calls = [call for layer in waiting_layers() for call in layer._stack.calls]
+        calls = waiting_calls()
         count = sum(x.size for call in calls for x in tensors_in(call.saves))
         model.zero_grad()
         return count

@@ -9,6 +9,7 @@ from numpy import float32 as f32
 
 from minitorch_ut.backends.composite import Backend, Method
 from minitorch_ut.backends.contract import Array, Replay
+from minitorch_ut.backends.cpu.forks import can_run_kernels
 from minitorch_ut.backends.cpu.primitives import NumpyBackend
 from minitorch_ut.backends.dtypes import FLOAT32
 from minitorch_ut.backends.options import (
@@ -24,7 +25,8 @@ NO_VECTOR, NO_MATRIX, NO_INTEGERS = np.empty(0, f32), np.empty((0, 0), f32), np.
 
 
 def all_float32(*arrays: Array | None) -> bool:
-    return all(array is None or (array.dtype == FLOAT32 and array.size) for array in arrays)
+    fit = all(array is None or (array.dtype == FLOAT32 and array.size) for array in arrays)
+    return fit and can_run_kernels()
 
 
 def writable_in_place(*arrays: Array | None) -> bool:

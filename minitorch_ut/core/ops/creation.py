@@ -26,7 +26,7 @@ from minitorch_ut.core import dispatch, tracing
 from minitorch_ut.core.storage import Storage
 from minitorch_ut.core.tensor import DLPACK_DEVICE_TYPES, Tensor
 from minitorch_ut.core.views import ShapeLike, as_shape
-from minitorch_ut.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from minitorch_ut.errors import ArgumentError, DeviceError, DTypeError, Error, ShapeError
 
 
 def tensor(data: Any, dtype: Any = None, device: str | None = None) -> Tensor:
@@ -44,12 +44,22 @@ def tensor(data: Any, dtype: Any = None, device: str | None = None) -> Tensor:
     )
 
 
+def is_host_array(value: Any) -> bool:
+    """NumPy's arrays, and those of other libraries that NumPy can read."""
+    return hasattr(type(value), "__array__") and not isinstance(value, Tensor | np.generic)
+
+
 def host_array(data: Any, dtype: Any = None, float_dtype: DType = FLOAT32) -> NDArray[Any]:
     """`data` as a NumPy array of a dtype that tensors have."""
     try:
         values = np.asarray(data)
     except ValueError as error:
         raise ShapeError(f"cannot make a tensor: {error}") from None
+    except (TypeError, RuntimeError) as error:
+        if isinstance(error, Error):
+            raise
+        kind_of = f"{type(data).__module__}.{type(data).__name__}"
+        raise DTypeError(f"cannot make a tensor of this {kind_of}: {error}") from None
     kind = "f" if values.dtype == BFLOAT16 else values.dtype.kind
     if kind not in "biuf":
         raise DTypeError(f"cannot make a tensor of {type(data).__name__} ({values.dtype}) values")
@@ -93,7 +103,7 @@ def as_operand(value: Any, like: Tensor, op: str) -> Tensor | Scalar:
         return scalar
     if isinstance(value, tuple) and any(isinstance(item, Tensor) for item in value):
         raise DTypeError(f"{op}: got a tuple of tensors; unpack it, as in `(x,) = self.saved()`")
-    if not isinstance(value, np.ndarray | list | tuple):
+    if not (is_host_array(value) or isinstance(value, list | tuple)):
         raise DTypeError(f"{op}: expected a tensor, array or number, got {type(value).__name__}")
     return host_tensor(value, like._backend, like.dtype)
 

@@ -1,9 +1,11 @@
 """Random tensors and dropout, drawn from one counter for each device."""
 
+import functools
 import numbers
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +26,7 @@ from minitorch_ut.core.ops.dense import check_residual
 from minitorch_ut.core.ops.elementwise import minimum
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.core.views import ShapeLike, as_ints, as_shape
-from minitorch_ut.errors import ArgumentError, DTypeError
+from minitorch_ut.errors import ArgumentError, DTypeError, OrderError
 
 LARGEST_BFLOAT16_BELOW_ONE = 1 - 2**-8
 
@@ -62,26 +64,70 @@ def set_rank(rank: int) -> None:
 def random_state(backend: Backend) -> Tensor:
     if backend not in _states:
         with tracing.recording(None):
-            _states[backend] = dispatch.upload(backend, np.array([for_this_rank(_seed), 0]))
+            first = dispatch.upload(backend, np.array([for_this_rank(_seed), 0]))
+            _states.setdefault(backend, first)
     return _states[backend]
 
 
-@contextmanager
-def drawing_from(stream: int) -> Iterator[None]:
-    """Draw on the CPU from a fixed seed, and then carry on as if nothing had been drawn."""
-    state = random_state(get_backend("cpu"))
-    before = state.numpy()
-    state.assign(np.array([stream, 0]))
-    try:
-        yield
-    finally:
-        state.assign(before)
+def _key_from(state: Tensor) -> Tensor:
+    key: Tensor = dispatch.run("next_key", state, updates=[state])
+    return key
+
+
+def _shared_key(backend: Backend) -> Tensor:
+    return _key_from(random_state(backend))
+
+
+# Where this thread's keys come from. The shared counters are never wound back, since other threads
+# may be drawing from them.
+_source: ContextVar[Callable[[Backend], Tensor]] = ContextVar("source", default=_shared_key)
 
 
 def next_key(backend: Backend) -> Tensor:
-    state = random_state(backend)
-    key: Tensor = dispatch.run("next_key", state, updates=[state])
-    return key
+    return _source.get()(backend)
+
+
+@contextmanager
+def _keys_from(source: Callable[[Backend], Tensor]) -> Iterator[None]:
+    token = _source.set(source)
+    try:
+        yield
+    finally:
+        _source.reset(token)
+
+
+def drawing_from(stream: int | None) -> AbstractContextManager[None]:
+    """Draw from a fixed seed, or with `None` from the present state, and leave no trace."""
+
+    @functools.cache
+    def own_state(backend: Backend) -> Tensor:
+        if stream is None:
+            return random_state(backend).copy()
+        return dispatch.upload(backend, np.array([stream, 0]))
+
+    return _keys_from(lambda backend: _key_from(own_state(backend)))
+
+
+def keeping_keys(keys: list[Tensor]) -> AbstractContextManager[None]:
+    """Adds the key of each draw to `keys`, for `drawing_again`."""
+    outer = _source.get()
+
+    def keep(backend: Backend) -> Tensor:
+        keys.append(outer(backend))
+        return keys[-1]
+
+    return _keys_from(keep)
+
+
+def drawing_again(keys: list[Tensor]) -> AbstractContextManager[None]:
+    left = iter(keys)
+
+    def take(backend: Backend) -> Tensor:
+        if (key := next(left, None)) is None or key._backend is not backend:
+            raise OrderError("its forward drew other random numbers when it was run again")
+        return key
+
+    return _keys_from(take)
 
 
 def _draw(op: str, distribution: str, shape: ShapeLike, dtype: DType, device: str) -> Tensor:

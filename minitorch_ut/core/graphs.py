@@ -1,0 +1,99 @@
+"""One trace of a captured function, and how it is replayed."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from minitorch_ut.backends.contract import Array, Replay
+from minitorch_ut.backends.program import Program
+from minitorch_ut.core import interruptions, tracing
+from minitorch_ut.core.storage import Origin, Storage, tick
+from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.errors import Error
+
+
+def map_leaves(convert: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {name: map_leaves(convert, item) for name, item in tree.items()}
+    if isinstance(tree, tuple | list):
+        items = [map_leaves(convert, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return convert(tree)
+
+
+class Output(int):
+    """Stands for a tensor that outlives the call: its position among the program's outputs."""
+
+
+# An attribute that the function set: its owner, its name and its value.
+Assignment = tuple[Any, str, Any]
+
+
+class Graph:
+    """It is compiled when it is first repeated."""
+
+    def __init__(
+        self,
+        key: Any,
+        trace: tracing.Trace,
+        returned: Any,
+        assignments: list[Assignment],
+        gradients: list[Tensor],
+    ) -> None:
+        outputs: list[int] = []
+
+        def stand_in(value: Any) -> Any:
+            if not isinstance(value, Tensor) or value._storage.serial not in trace.temporaries:
+                return value
+            outputs.append(value._storage.serial)
+            return Output(len(outputs) - 1)
+
+        self.key, self.guards = key, trace.guards
+        self.returned = map_leaves(stand_in, returned)
+        self.assignments = [(*place, map_leaves(stand_in, x)) for *place, x in assignments]
+        self.backend, self.checks = trace.backend, trace.checks
+        self.state, self.written = list(trace.state.values()), set(trace.written.values())
+        self.gradients = [x for x in gradients if x._storage in self.written]
+        self.program = Program(
+            trace.instructions, trace.arguments, list(trace.state), outputs, trace.slots
+        )
+        self.replay: Replay | None = None
+
+    def run(self, arguments: list[Array]) -> Any:
+        for check in self.checks:
+            check()
+        state = [storage.array for storage in self.state]
+        if self.replay is None:
+            self.replay = self.backend.compile(self.program, arguments, state)
+        now = tick()
+        for storage in self.written:
+            storage.written_at = now
+        try:
+            outputs, new_state = self.replay(arguments, state)
+        except BaseException:
+            mark_partial(self.gradients)
+            raise
+        if new_state is not state:
+            for storage, array in zip(self.state, new_state, strict=True):
+                storage.array = array
+        tensors = [Tensor._of(Storage(self.backend, array)) for array in outputs]
+        for tensor in tensors:
+            # It may depend on any call so far.
+            tensor._storage.origin = Origin(now)
+
+        def filled(tree: Any) -> Any:
+            return map_leaves(lambda x: tensors[x] if type(x) is Output else x, tree)
+
+        for owner, name, value in self.assignments:
+            setattr(owner, name, filled(value))
+        return filled(self.returned)
+
+
+def mark_partial(gradients: Iterable[Tensor]) -> None:
+    """After a step that failed, which may not have come as far as backward."""
+    for gradient in gradients:
+        is_zero = False
+        with contextlib.suppress(Error):
+            is_zero = not gradient.numpy().any()
+        if not is_zero:
+            interruptions.mark_partial([gradient._storage])

@@ -1,0 +1,139 @@
+"""Finding what a module holds.
+
+These are functions, not private methods, so that they cannot clash with a subclass's own names.
+"""
+
+import functools
+import warnings
+from collections import deque
+from collections.abc import Iterator, Mapping, MutableSequence, Set
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minitorch_ut.backends import get_backend
+from minitorch_ut.backends.composite import Backend
+from minitorch_ut.backends.dtypes import FLOATS, DType
+from minitorch_ut.core import tracing
+from minitorch_ut.core.parameter import Owned, Parameter
+from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.core.watching import ATOMS, CODE, Guard, Watched, attributes_of
+from minitorch_ut.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from minitorch_ut.core.module import Module
+
+
+class Holder(Watched):
+    """The base of `Module`, which this file cannot import."""
+
+
+_PLAIN = (float, Tensor, bytearray, *ATOMS, *CODE)
+_LISTS = (list, tuple, deque, MutableSequence)
+
+
+def _walk(module: Any, unsearched: list[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    seen: set[int] = set()
+    pending: list[tuple[str, Any]] = [("", module)]
+    while pending:
+        name, value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, Owned):
+            yield name, value
+            continue
+        wrapped = None
+        if isinstance(value, Holder):
+            yield name, value
+            attributes = attributes_of(value)
+            attributes.pop("__calls__", None)
+            items: Any = attributes.items()
+            wrapped = attributes["layer"] if value.__wraps__ else None  # type: ignore[attr-defined]
+        elif isinstance(value, _LISTS):
+            items = enumerate(value)
+        elif isinstance(value, Mapping):
+            items = value.items()
+        else:
+            unsearched.append((name, value))
+            continue
+        prefix = f"{name}." if name else ""
+        pending += [
+            (name if x is wrapped else f"{prefix}{key}", x)
+            for key, x in items
+            if not isinstance(x, _PLAIN) or isinstance(x, Owned)
+        ][::-1]
+
+
+def members_of(module: "Module") -> list[tuple[str, Any]]:
+    """Itself and every module and owned tensor beneath it, each once, under its first name."""
+    trace, unsearched = tracing.active(), list[tuple[str, Any]]()
+    with tracing.recording(None):
+        if trace is not None and trace.guards.is_new("members", id(module)):
+            read = functools.partial(_all_members, module)
+            trace.guards.announced.append(Guard(f"what {type(module).__name__} holds", read))
+        found = list(_walk(module, unsearched))
+        for name, value in unsearched:
+            _warn_of_hidden_parameters(name, value, found)
+    return found
+
+
+def _all_members(module: "Module") -> tuple[Any, ...]:
+    return tuple([member for _, member in _walk(module, [])])
+
+
+def _warn_of_hidden_parameters(name: str, value: Any, found: list[tuple[str, Any]]) -> None:
+    if isinstance(value, Watched) or any(part.startswith("_") for part in name.split(".")):
+        return
+    if isinstance(value, np.ndarray):
+        inside = list(value.flat) if value.dtype == object else []
+    else:
+        inside = list(value if isinstance(value, Set) else attributes_of(value).values())
+    hidden = {x for _, x in _walk(inside, []) if isinstance(x, Parameter) and not x.frozen}
+    if hidden and hidden - {member for _, member in found if isinstance(member, Parameter)}:
+        warnings.warn(
+            f"{type(found[0][1]).__name__}.{name} is a {type(value).__name__}, so the parameters "
+            "in it are not trained, moved or saved with the model; keep them in a list, a dict or "
+            "an mt.Module, or start the name with an underscore if that is meant",
+            stacklevel=1,
+        )
+
+
+def modules_of(module: "Module") -> list["Module"]:
+    found: list[Any] = [member for _, member in members_of(module) if isinstance(member, Holder)]
+    return found
+
+
+def tensors_of(module: "Module") -> list[Owned]:
+    return [member for _, member in members_of(module) if isinstance(member, Owned)]
+
+
+def named_tensors_of(module: "Module") -> dict[str, Owned]:
+    named: dict[str, Owned] = {}
+    for name, member in members_of(module):
+        if isinstance(member, Owned) and named.setdefault(name, member) is not member:
+            raise ArgumentError(
+                f"{type(module).__name__} has two tensors named {name!r}, so one would be lost; "
+                "give the attributes and dict keys on the way to them different names"
+            )
+    return named
+
+
+def placement_of(module: "Module") -> tuple[Backend, DType]:
+    """The device and float dtype that host inputs are converted to."""
+    for _, member in _walk(module, []):
+        if isinstance(member, Owned) and member.dtype in FLOATS:
+            return member._backend, member.dtype
+    return get_backend(module._last_moved_to[0]), module._last_moved_to[1]
+
+
+@contextmanager
+def in_eval_mode(model: "Module") -> Iterator[None]:
+    modes = [(module, module.training) for module in modules_of(model)]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
