@@ -13,7 +13,7 @@ from minitorch_ut.core.ops.creation import tensor
 from minitorch_ut.core.ops.positions import BACKWARDS, FORWARDS, as_base, turn
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, ShapeError
-from minitorch_ut.layers.cache import KVCache
+from minitorch_ut.layers.cache import KVCache, NotCacheableError
 from minitorch_ut.layers.fusion import Fusion, call_and_add, can_fuse
 from minitorch_ut.layers.linear import Linear
 
@@ -58,15 +58,13 @@ class MultiHeadAttention(Layer):
         _residual: Tensor | None = None,
     ) -> Any:
         self._check(inputs)
+        options = {"allow": allow, "key_lengths": key_lengths}
+        options = {name: mask for name, mask in options.items() if mask is not None}
+        if self.training and self.dropout:
+            options["dropout"] = self.dropout
         if cache is not None:
-            return call_and_add(self.out, [self._decode(inputs, cache)], {}, _residual)
-        mixed, saved = ops.attention(
-            *self._heads(inputs),
-            causal=self.causal,
-            allow=allow,
-            key_lengths=key_lengths,
-            dropout=self.dropout if self.training else 0.0,
-        )
+            return call_and_add(self.out, [self._decode(inputs, cache, options)], {}, _residual)
+        mixed, saved = ops.attention(*self._heads(inputs), causal=self.causal, **options)
         self.save(saved, len(inputs))
         return call_and_add(self.out, [_join_heads(mixed.swapaxes(1, 2))], {}, _residual)
 
@@ -101,9 +99,14 @@ class MultiHeadAttention(Layer):
             projected = [self._split_heads(self._project(x, i)) for i, x in enumerate(inputs)]
         return [x.swapaxes(1, 2) for x in projected]
 
-    def _decode(self, inputs: tuple[Tensor, ...], cache: KVCache) -> Tensor:
+    def _decode(
+        self, inputs: tuple[Tensor, ...], cache: KVCache, options: dict[str, Any]
+    ) -> Tensor:
         if len(inputs) > 1 or not self.causal:
             raise ArgumentError("only causal self-attention can decode from a cache")
+        if options:
+            # A model makes its mask from the call's own tokens, so it says nothing of cached ones.
+            raise NotCacheableError(f"{' and '.join(options)} cannot be applied to cached keys")
         whole = self._split_heads(self.qkv(inputs[0]))
         whole = self._turn(whole, FORWARDS, cache.start, cache.capacity)
         return _join_heads(cache.attend(self, whole, self.kv_heads))

@@ -6,6 +6,11 @@ from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.module import Module
 from minitorch_ut.core.parameter import Buffer
 from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.errors import ArgumentError
+
+
+class NotCacheableError(ArgumentError):
+    """A call that is right only over the whole sequence, which `CachedDecoder` then runs."""
 
 
 class KVCache(Module):
