@@ -2,11 +2,12 @@
 
 from minitorch_ut.models.attention_maps import attention_weights
 from minitorch_ut.models.decoding import CachedDecoder
+from minitorch_ut.models.export import save_pretrained
 from minitorch_ut.models.generation import generate, generate_tokens
 from minitorch_ut.models.gpt import GPT, GPTConfig
 from minitorch_ut.models.llama import Llama, LlamaConfig
 from minitorch_ut.models.mlp import MLP
-from minitorch_ut.models.pretrained import from_pretrained, load_tokenizer, save_pretrained
+from minitorch_ut.models.pretrained import from_pretrained, load_tokenizer
 from minitorch_ut.models.resnet import ResNet
 from minitorch_ut.models.tokenizers import ByteTokenizer
 from minitorch_ut.models.transformer import Transformer, TransformerConfig

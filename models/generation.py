@@ -1,7 +1,8 @@
 """Drawing text from a language model."""
 
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from minitorch_ut.core.ops.checks import as_number, check_sizes
 from minitorch_ut.core.ops.random import as_seed
 from minitorch_ut.errors import ArgumentError, NotFiniteError
 from minitorch_ut.models.decoding import CachedDecoder
+from minitorch_ut.models.stopping import cut_at, split_stops
 from minitorch_ut.models.tokenizers import Tokenizer
 
 # A prompt goes in this many tokens at a time, which bounds the memory of its logits.
@@ -25,11 +27,22 @@ def generate(
 ) -> Iterator[str]:
     """The text that follows `prompt`, piece by piece, up to the tokenizer's end of text.
 
-    The options are those of `generate_tokens`.
+    The options are those of `generate_tokens`, but `stop` may also hold strings, and the text ends
+    before the first of them. Strings add to the tokenizer's own stops; ids, or `()`, replace them.
     """
-    ids = tokenizer.encode_prompt(prompt)
-    defaults: dict[str, Any] = {"stop": tokenizer.stop_ids, "vocab_size": tokenizer.vocab_size}
-    return tokenizer.stream(generate_tokens(model, ids, max_tokens, **defaults | options), ids)
+    prompt_ids, own = tokenizer.encode_prompt(prompt), (*tokenizer.stop_ids, *tokenizer._stop_texts)
+    stop_ids, stop_texts = split_stops(options.get("stop", own))
+    if stop_texts and not stop_ids:
+        stop_ids, stop_texts = split_stops([*stop_texts, *own])
+    options = {"vocab_size": tokenizer.vocab_size} | options | {"stop": stop_ids}
+    ids = generate_tokens(model, prompt_ids, max_tokens, **options)
+    return _closing(cut_at(stop_texts, tokenizer.stream(ids, prompt_ids)), ids)
+
+
+def _closing(pieces: Iterator[str], ids: Generator[int, None, None]) -> Iterator[str]:
+    """A stop string leaves `ids` unfinished, and with it the model in eval mode."""
+    with closing(ids):
+        yield from pieces
 
 
 def generate_tokens(
@@ -41,10 +54,10 @@ def generate_tokens(
     top_k: int | None = None,
     top_p: float = 1.0,
     seed: int | None = None,
-    stop: Sequence[int] = (),
+    stop: Iterable[int] = (),
     vocab_size: int | None = None,
     context: int | None = None,
-) -> Iterator[int]:
+) -> Generator[int, None, None]:
     """The ids that follow `prompt`, one by one, ending before any that is in `stop`.
 
     Temperature 0 is greedy. Only the `top_k` likeliest ids are drawn, and of those the fewest that
@@ -55,7 +68,13 @@ def generate_tokens(
     context = context or getattr(getattr(model, "config", None), "context", None)
     if context is None:
         raise ArgumentError(f"generate: pass context=, since {type(model).__name__} has no config")
-    check_sizes("generate", context=context, top_k=1 if top_k is None else top_k)
+    sizes = {"context": context, "top_k": top_k, "vocab_size": vocab_size}
+    check_sizes("generate", **{name: size for name, size in sizes.items() if size is not None})
+    stop_ids, stop_texts = split_stops(stop)
+    if stop_texts:
+        raise ArgumentError(
+            f"generate_tokens: stop takes ids, got {stop_texts[0]!r}; generate stops at strings"
+        )
     if not isinstance(max_tokens, numbers.Integral) or max_tokens < 0:
         raise ArgumentError(
             f"generate: max_tokens must be an integer of 0 or more, got {max_tokens!r}"
@@ -70,7 +89,7 @@ def generate_tokens(
         vocab_size,
     )
     decoder = CachedDecoder(model, min(context, len(prompt) + max_tokens))
-    return _decode(decoder, np.asarray(prompt).tolist(), max_tokens, sampler, stop)
+    return _decode(decoder, np.asarray(prompt).tolist(), max_tokens, sampler, stop_ids)
 
 
 @dataclass
@@ -106,9 +125,9 @@ class Sampler:
 
 
 def _decode(
-    decoder: CachedDecoder, tokens: list[int], count: int, sampler: Sampler, stop: Sequence[int]
-) -> Iterator[int]:
-    with in_eval_mode(decoder.model):
+    decoder: CachedDecoder, tokens: list[int], count: int, sampler: Sampler, stop: set[int]
+) -> Generator[int, None, None]:
+    with decoder.model._in_eval_mode():
         unread = tokens[-decoder.capacity :]
         for _ in range(count):
             for start in range(0, len(unread), PROMPT_CHUNK):

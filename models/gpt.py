@@ -2,6 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+from minitorch_ut.core.ops.checks import as_number
 from minitorch_ut.layers import (
     GELU,
     Dropout,
@@ -16,7 +17,7 @@ from minitorch_ut.layers import (
 )
 from minitorch_ut.layers.attention import check_heads
 from minitorch_ut.layers.starting import matrices_drawn_later
-from minitorch_ut.models.language import Sizes, initialize
+from minitorch_ut.models.language import Shapes, Sizes, initialize
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,22 @@ class GPTConfig(Sizes):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_heads("GPTConfig", self.width, self.heads, self.heads, None)
+        as_number("GPTConfig", "eps", self.eps)
+
+    def _shapes(self) -> Shapes:
+        width = self.width
+        norm: Shapes = {"norm.weight": (width,), "norm.bias": (width,)}
+        block = {
+            f"{part}.layer.{name}": norm[name] for part in ("attention", "mlp") for name in norm
+        }
+        for name, inputs, outputs in (
+            ("attention.layer.heads.qkv", width, 3 * width),
+            ("attention.layer.heads.out", width, width),
+            ("mlp.layer.up", width, 4 * width),
+            ("mlp.layer.down", 4 * width, width),
+        ):
+            block |= {f"{name}.weight": (inputs, outputs), f"{name}.bias": (outputs,)}
+        return self._with_blocks(block) | {"positions.weight": (self.context, width)} | norm
 
 
 class GPT(Sequential):

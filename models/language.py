@@ -9,6 +9,9 @@ from minitorch_ut.core.ops.checks import as_number, check_sizes
 
 INITIAL_STD = 0.02
 
+# By each parameter's name. A config gives them, so that files are checked before a model is built.
+Shapes = dict[str, tuple[int, ...]]
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -23,6 +26,10 @@ class Sizes:
         owner, sizes = type(self).__name__, ("vocab_size", "context", "layers", "heads", "width")
         check_sizes(owner, **{name: getattr(self, name) for name in sizes})
         as_number(owner, "dropout", self.dropout, high=1)
+
+    def _with_blocks(self, block: Shapes) -> Shapes:
+        blocks = {f"blocks.{i}.{name}": block[name] for i in range(self.layers) for name in block}
+        return {"tokens.weight": (self.vocab_size, self.width), **blocks}
 
 
 def initialize(model: Layer, blocks: int) -> None:

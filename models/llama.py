@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-from minitorch_ut.core.ops.checks import check_sizes
+from minitorch_ut.core.ops.checks import as_number, check_sizes
 from minitorch_ut.layers import (
     Dropout,
     Embedding,
@@ -16,7 +16,7 @@ from minitorch_ut.layers import (
 )
 from minitorch_ut.layers.attention import check_heads
 from minitorch_ut.layers.starting import matrices_drawn_later
-from minitorch_ut.models.language import Sizes, initialize
+from minitorch_ut.models.language import Shapes, Sizes, initialize
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,20 @@ class LlamaConfig(Sizes):
         object.__setattr__(self, "hidden", self.hidden or -(-self.width // 12) * 32)
         check_sizes("LlamaConfig", hidden=self.hidden)
         check_heads("LlamaConfig", self.width, self.heads, self.kv_heads, self.rotary_base)
+        as_number("LlamaConfig", "eps", self.eps)
+
+    def _shapes(self) -> Shapes:
+        width, shared = self.width, self.width // self.heads * self.kv_heads
+        block: Shapes = {
+            "attention.layer.norm.weight": (width,),
+            "attention.layer.heads.qkv.weight": (width, width + 2 * shared),
+            "attention.layer.heads.out.weight": (width, width),
+            "mlp.layer.norm.weight": (width,),
+            "mlp.layer.up.weight": (width, 2 * self.hidden),
+            "mlp.layer.down.weight": (self.hidden, width),
+        }
+        shapes = self._with_blocks(block) | {"norm.weight": (width,)}
+        return shapes if self.tied else shapes | {"head.weight": (width, self.vocab_size)}
 
 
 class Llama(Sequential):

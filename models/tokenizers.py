@@ -4,19 +4,31 @@ import codecs
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from minitorch_ut.errors import ArgumentError
+from minitorch_ut.errors import ArgumentError, FileError
 from minitorch_ut.extras import require
+from minitorch_ut.models.hub import tokenizer_fields
+from minitorch_ut.models.hub.fields import checked
+
+
+class HubFiles(NamedTuple):
+    # The text of tokenizer.json.
+    definition: str
+    # Fields of tokenizer_config.json and of generation_config.json.
+    settings: dict[str, Any]
+    generation: dict[str, Any]
 
 
 class Tokenizer(ABC):
     vocab_size: int
     # The ids that end a text.
     stop_ids: tuple[int, ...] = ()
+    _stop_texts: tuple[str, ...] = ()
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = self._encode_pieces([_checked(text)]).tolist()
@@ -24,6 +36,10 @@ class Tokenizer(ABC):
 
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(self.stream(map(int, ids)))
+
+    def _special_ids(self, name: str) -> list[int]:
+        """The id of a token such as "bos_token", if there is one."""
+        return []
 
     @abstractmethod
     def encode_prompt(self, text: str) -> list[int]:
@@ -42,8 +58,8 @@ class Tokenizer(ABC):
         """What a checkpoint stores, and `from_record` takes."""
 
     @abstractmethod
-    def _hub_files(self) -> tuple[str, dict[str, Any]]:
-        """The text of tokenizer.json, and the fields of tokenizer_config.json."""
+    def _hub_files(self) -> HubFiles:
+        """What an export writes."""
 
 
 class ByteTokenizer(Tokenizer):
@@ -63,7 +79,7 @@ class ByteTokenizer(Tokenizer):
     def _record(self) -> dict[str, Any]:
         return {"kind": "bytes"}
 
-    def _hub_files(self) -> tuple[str, dict[str, Any]]:
+    def _hub_files(self) -> HubFiles:
         # Byte-level BPE spells visible Latin-1 as itself, and other bytes from U+0100 on.
         hidden = [*range(33), *range(127, 161), 173]
         vocab = {chr(256 + hidden.index(x) if x in hidden else x): x for x in range(256)}
@@ -72,63 +88,102 @@ class ByteTokenizer(Tokenizer):
         whole = dict(
             version="1.0", added_tokens=[], pre_tokenizer=level, decoder=level, model=model
         )
-        return json.dumps(whole), {}
+        return HubFiles(json.dumps(whole), {}, {})
 
 
 class HubTokenizer(Tokenizer):
-    def __init__(self, definition: str, settings: dict[str, Any], stop_ids: Iterable[int]) -> None:
+    """`origin` is the file that its errors name."""
+
+    def __init__(self, files: HubFiles, stop_ids: Iterable[int], origin: str) -> None:
         self._library = require("tokenizers", "hub", "a Hugging Face tokenizer")
-        try:
-            self._inner = self._library.Tokenizer.from_str(definition)
-        except Exception as error:  # The library raises nothing narrower.
-            raise ArgumentError(f"tokenizer.json is not a tokenizer: {error}") from None
+        self._files, self._origin = files, origin
+        with self._explained("is not a tokenizer"):
+            self._inner = self._library.Tokenizer.from_str(files.definition)
         # These would cut a corpus short, or fill it out.
         self._inner.no_truncation()
         self._inner.no_padding()
-        self._definition, self._settings = definition, settings
         self.vocab_size = max(self._inner.get_vocab().values(), default=-1) + 1
+        if not self.vocab_size:
+            raise FileError(f"{origin} has no tokens")
         self.stop_ids = tuple(sorted({*stop_ids, *self._special_ids("eos_token")}))
+        self._stop_texts = tuple(files.generation.get("stop_strings", ()))
+
+    @contextmanager
+    def _explained(self, problem: str) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            # The library raises a bare Exception, or a Rust panic, whose class cannot be imported.
+            if type(error).__name__ not in ("Exception", "PanicException", "UnicodeEncodeError"):
+                raise
+            raise FileError(f"{self._origin} {problem}: {error}") from None
 
     def _special_ids(self, name: str) -> list[int]:
-        found = self._inner.token_to_id(self._settings[name]) if name in self._settings else None
+        token = self._files.settings.get(name)
+        with self._explained(f"cannot look up {name}"):
+            found = None if token is None else self._inner.token_to_id(token)
         return [] if found is None else [found]
 
     def encode_prompt(self, text: str) -> list[int]:
-        ids: list[int] = self._inner.encode(_checked(text)).ids
+        with self._explained("cannot encode the text"):
+            ids: list[int] = self._inner.encode(_checked(text)).ids
         return ids or self._special_ids("bos_token") or self.encode("\n")
 
     def decode(self, ids: Iterable[int]) -> str:
-        text: str = self._inner.decode(list(map(int, ids)), skip_special_tokens=False)
+        listed = list(map(int, ids))
+        with self._explained("cannot decode the ids"):
+            text: str = self._inner.decode(listed, skip_special_tokens=False)
         return text
 
     def stream(self, ids: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:
-        # A token's text can depend on those before it, as a leading space does.
-        shown, pending = list(before[-4:]), []
+        # The library's DecodeStream raises at a stray byte, and drops an unfinished character.
+        # `shown` is context, as for a leading space, and never starts within a character.
+        shown, pending = list(before), []
         for each in ids:
             pending.append(each)
-            text = self.decode(shown + pending)[len(self.decode(shown)) :]
+            text = self._continuation(shown, pending)
             if text and not text.endswith("\N{REPLACEMENT CHARACTER}"):
                 yield text
                 shown, pending = pending, []
-        if pending:
-            yield self.decode(shown + pending)[len(self.decode(shown)) :]
+        if text := self._continuation(shown, pending):
+            yield text
+
+    def _continuation(self, shown: list[int], pending: list[int]) -> str:
+        old, new = self.decode(shown), self.decode(shown + pending)
+        # With byte fallback, one stray byte spoils all the bytes beside it, even those shown.
+        return new[len(old) :] if new.startswith(old) else self.decode(pending)
 
     def _encode_pieces(self, pieces: list[str]) -> NDArray[Any]:
-        encodings = self._inner.encode_batch_fast(pieces, add_special_tokens=False)
+        with self._explained("cannot encode the text"):
+            encodings = self._inner.encode_batch_fast(pieces, add_special_tokens=False)
         return np.concatenate([np.array(x.ids, np.uint32) for x in encodings])
 
     def _record(self) -> dict[str, Any]:
-        parts = dict(definition=self._definition, settings=self._settings, stop_ids=self.stop_ids)
-        return {"kind": "hub", **parts}
+        return {"kind": "hub", **self._files._asdict(), "stop_ids": self.stop_ids}
 
-    def _hub_files(self) -> tuple[str, dict[str, Any]]:
-        return self._definition, self._settings
+    def _hub_files(self) -> HubFiles:
+        return self._files
 
 
-def from_record(record: dict[str, Any]) -> Tokenizer:
-    if record["kind"] == "bytes":
-        return ByteTokenizer()
-    return HubTokenizer(record["definition"], record["settings"], record["stop_ids"])
+def from_record(record: dict[str, Any], origin: str = "the run's tokenizer") -> Tokenizer:
+    parts = parse_record(record)
+    return ByteTokenizer() if parts is None else HubTokenizer(*parts, origin)
+
+
+def parse_record(record: dict[str, Any]) -> tuple[HubFiles, list[int]] | None:
+    """The files and stop ids of a Hugging Face tokenizer; `None`, for bytes."""
+    if (kind := record.get("kind")) not in ("bytes", "hub"):
+        raise ArgumentError(f"kind = {kind!r:.80} is not supported; expected 'bytes' or 'hub'")
+    if kind == "bytes":
+        return None
+    files = HubFiles(
+        checked("definition", record.get("definition"), str),
+        tokenizer_fields.settings(checked("settings", record.get("settings"), dict)),
+        tokenizer_fields.generation(checked("generation", record.get("generation", {}), dict)),
+    )
+    return files, [
+        checked("stop_ids", x, int) for x in checked("stop_ids", record.get("stop_ids"), list)
+    ]
 
 
 def _checked(text: str) -> str:

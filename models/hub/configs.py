@@ -1,11 +1,13 @@
-"""config.json, to and from our configs."""
+"""Our configs, to and from config.json and a run's checkpoint."""
 
+import dataclasses
 import re
 import warnings
 from typing import Any, NamedTuple
 
 from minitorch_ut.errors import ArgumentError
 from minitorch_ut.models.gpt import GPTConfig
+from minitorch_ut.models.hub.fields import checked
 from minitorch_ut.models.llama import LlamaConfig
 
 Config = GPTConfig | LlamaConfig
@@ -86,7 +88,7 @@ def from_fields(given: dict[str, Any]) -> Config:
     dialect = DIALECTS.get(str(fields.get("model_type")))
     if dialect is None:
         raise _refusal("model_type", fields.get("model_type"), *DIALECTS)
-    for name in fields.get("architectures", ()):
+    for name in checked("architectures", fields.get("architectures", []), list):
         if name not in dialect.classes:
             raise _refusal("architectures", name, dialect.classes[0])
     _lift_rope_fields(fields)
@@ -94,13 +96,17 @@ def from_fields(given: dict[str, Any]) -> Config:
         if (value := fields.pop(name, harmless)) != harmless and (value or harmless):
             raise _refusal(name, value)
 
-    config = dialect.config(**{ours: fields.pop(*x) for ours, x in dialect.fields.items()})
+    sizes = {
+        ours: checked(theirs, fields.pop(theirs, default), type(default))
+        for ours, (theirs, default) in dialect.fields.items()
+    }
+    config = dialect.config(**sizes)
     derived = {"n_inner": (4 * config.width,), "head_dim": (config.width // config.heads,)}
     for name, spellings in (dialect.fixed | derived).items():
         if (value := fields.pop(name, spellings[0])) not in spellings:
             raise _refusal(name, value, spellings[0])
     if unknown := [name for name in fields if not IGNORED.fullmatch(name)]:
-        warnings.warn(f"config.json: ignoring unknown fields: {', '.join(unknown)}", stacklevel=4)
+        warnings.warn(f"config.json: ignoring unknown fields: {', '.join(unknown)}", stacklevel=5)
     return config
 
 
@@ -118,15 +124,37 @@ def _lift_rope_fields(fields: dict[str, Any]) -> None:
 
 def _refusal(name: str, value: Any, *supported: Any) -> ArgumentError:
     choices = f"; expected {' or '.join(map(repr, supported))}" if supported else ""
-    return ArgumentError(f"config.json: {name} = {value!r} is not supported{choices}")
+    return ArgumentError(f"{name} = {value!r:.200} is not supported{choices}")
 
 
 def to_fields(config: Config) -> dict[str, Any]:
     model_type = architecture_of(config)
     dialect = DIALECTS[model_type]
     fields: dict[str, Any] = {"model_type": model_type, "architectures": [dialect.classes[0]]}
-    fields |= {theirs: getattr(config, ours) for ours, (theirs, _) in dialect.fields.items()}
+    for ours, (theirs, default) in dialect.fields.items():
+        if (value := getattr(config, ours)) is None and not isinstance(default, bool):
+            raise ArgumentError(f"config.json has no way to say {ours}=None; save it with mt.save")
+        # NumPy's numbers are not JSON.
+        fields[theirs] = type(default)(value)
     fields |= {name: spellings[0] for name, spellings in dialect.fixed.items()}
     if isinstance(config, GPTConfig):
-        fields |= {"attn_pdrop": config.dropout, "embd_pdrop": config.dropout}
+        fields |= dict.fromkeys(("attn_pdrop", "embd_pdrop"), fields["resid_pdrop"])
     return fields | {"dtype": "float32"}
+
+
+def to_record(config: Config) -> dict[str, Any]:
+    return {"arch": architecture_of(config), **dataclasses.asdict(config)}
+
+
+def from_record(record: dict[str, Any]) -> Config:
+    fields = dict(record)
+    if (dialect := DIALECTS.get(str(fields.pop("arch", None)))) is None:
+        raise _refusal("arch", record.get("arch"), *DIALECTS)
+    for name, value in fields.items():
+        if name not in dialect.fields:
+            raise _refusal(name, value)
+        checked(name, value, type(dialect.fields[name][1]))
+    for field in dataclasses.fields(dialect.config):
+        if field.default is dataclasses.MISSING and field.name not in fields:
+            raise ArgumentError(f"{field.name} is missing")
+    return dialect.config(**fields)

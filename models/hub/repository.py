@@ -1,20 +1,22 @@
 """The files of a model, in a folder or on the Hugging Face hub."""
 
 import json
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-from numpy.typing import NDArray
+from typing import Any, TypeVar
 
 from minitorch_ut import files
-from minitorch_ut.core.checkpoint import open_safetensors
 from minitorch_ut.errors import FileError
 from minitorch_ut.extras import require
+from minitorch_ut.models.hub.fields import checked, naming
+from minitorch_ut.models.stored import Stored, stored_in
 
 HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
 WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
+
+T = TypeVar("T")
 
 
 class Repository:
@@ -29,7 +31,12 @@ class Repository:
 
     def find(self, file: str) -> Path | None:
         if self.folder is not None:
-            return self.folder / file if (self.folder / file).exists() else None
+            path = self.folder / file
+            if not os.path.lexists(path):
+                return None
+            if not path.is_file():
+                raise FileError(f"{path} is a folder, a pipe or a broken link, and not a file")
+            return path
         hub = require("huggingface_hub", "hub", f"{self.name} is not a folder, and downloading it")
         try:
             return Path(hub.hf_hub_download(self.name, file))
@@ -59,21 +66,31 @@ class Repository:
         text = self.text(file)
         try:
             fields = {} if text is None else json.loads(text)
-        except json.JSONDecodeError as error:
+        except (ValueError, RecursionError) as error:
             raise FileError(f"{file} of {self.name} is not valid JSON: {error}") from None
         if not isinstance(fields, dict):
             raise FileError(f"{file} of {self.name} is not a JSON object")
         return fields
 
-    def weights(self) -> Iterator[tuple[str, NDArray[Any]]]:
-        shards = [WEIGHTS]
-        if self.find(WEIGHTS) is None:
-            shards = sorted(set(self.fields(WEIGHT_INDEX).get("weight_map", {}).values())) or shards
-        for shard in shards:
-            if (path := self.find(Path(shard).name)) is None:
+    def parsed(self, file: str, parse: Callable[[dict[str, Any]], T]) -> T:
+        """`parse` of a JSON file's fields. An error names the file."""
+        with naming(f"{self.name}: {file}"):
+            return parse(self.fields(file))
+
+    def weights(self) -> list[Stored]:
+        shards = [] if self.find(WEIGHTS) else self.parsed(WEIGHT_INDEX, _shards)
+        tensors = []
+        for shard in shards or [WEIGHTS]:
+            if (path := self.find(shard)) is None:
+                listed = f", which {WEIGHT_INDEX} lists" if shards else ""
                 raise FileError(
-                    f"{self.name} has no {shard}; only safetensors are read, never pickles "
-                    "such as pytorch_model.bin"
+                    f"{self.name} has no {shard}{listed}; only safetensors are read, never "
+                    "pickles such as pytorch_model.bin"
                 )
-            with open_safetensors(path) as file:
-                yield from ((name, file.get_tensor(name)) for name in file.offset_keys())
+            tensors += stored_in(path)
+        return tensors
+
+
+def _shards(index: dict[str, Any]) -> list[str]:
+    names = checked("weight_map", index.get("weight_map"), dict) if index else {}
+    return sorted({Path(checked(name, shard, str)).name for name, shard in names.items()})

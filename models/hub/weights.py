@@ -1,15 +1,17 @@
 """transformers' tensors, to and from our parameters."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from minitorch_ut.errors import ArgumentError
+from minitorch_ut.models import stored
 from minitorch_ut.models.gpt import GPT
+from minitorch_ut.models.hub.configs import Config
 from minitorch_ut.models.llama import Llama, LlamaConfig
+from minitorch_ut.models.stored import Stored
 
 HEAD = "lm_head.weight"
 # Masks and tables that older files hold, and that transformers ignores too.
@@ -43,66 +45,72 @@ LLAMA_NAMES = {
 class Place(NamedTuple):
     """Where one of their tensors lies in one of our parameters."""
 
-    parameter: Any
+    parameter: str
     columns: slice
     # Llama's Linears are stored [out, in]; GPT-2's are [in, out], as ours are.
     transposed: bool
+    # Of their tensor.
+    shape: tuple[int, ...]
 
-    def view(self) -> Any:
-        part = self.parameter[..., self.columns]
+    def view(self, parameters: Mapping[str, Any]) -> Any:
+        part = parameters[self.parameter][..., self.columns]
         return part.T if self.transposed else part
 
 
-def _places(model: GPT | Llama) -> Iterator[tuple[str, Place]]:
-    config, is_llama = model.config, isinstance(model, Llama)
+def _places(config: Config) -> Iterator[tuple[str, Place]]:
+    """The embedding comes first."""
+    is_llama = isinstance(config, LlamaConfig)
     names, stem, blocks = (
         (LLAMA_NAMES, "model.", "layers") if is_llama else (GPT2_NAMES, "transformer.", "h")
     )
-    for name, parameter in model.named_parameters():
-        match = re.fullmatch(r"(?:blocks\.(\d+)\.)?(.*)\.(weight|bias)", name)
-        if match is None or match[2] not in names:
-            raise ArgumentError(f"transformers' {type(model).__name__} has no place for {name}")
-        block, own, kind = match.groups()
+    for name, shape in config._shapes().items():
+        ((block, own, kind),) = re.findall(r"^(?:blocks\.(\d+)\.)?(.*)\.(weight|bias)$", name)
         prefix = "" if own == "head" else stem + (f"{blocks}.{block}." if block else "")
-        parts, cuts = names[own].split(), []
+        parts, cuts, transposed = names[own].split(), [], is_llama and own != "tokens"
         if isinstance(config, LlamaConfig) and len(parts) > 1:
             shared = config.width // config.heads * config.kv_heads
             cuts = [config.width, config.width + shared] if len(parts) == 3 else [config.hidden]
-        for part, start, stop in zip(parts, [0, *cuts], [*cuts, None], strict=True):
-            place = Place(parameter, slice(start, stop), is_llama and own != "tokens")
-            yield f"{prefix}{part}.{kind}", place
+        for part, start, stop in zip(parts, [0, *cuts], [*cuts, shape[-1]], strict=True):
+            theirs = (*shape[:-1], stop - start)[:: -1 if transposed else 1]
+            yield f"{prefix}{part}.{kind}", Place(name, slice(start, stop), transposed, theirs)
 
 
 def to_tensors(model: GPT | Llama) -> dict[str, NDArray[Any]]:
-    return {name: np.asarray(place.view(), np.float32) for name, place in _places(model)}
+    parameters = dict(model.named_parameters())
+    return {name: np.asarray(x.view(parameters), np.float32) for name, x in _places(model.config)}
 
 
-def set_from(model: GPT | Llama, tensors: Iterable[tuple[str, NDArray[Any]]]) -> None:
+def match(config: Config, tensors: list[Stored]) -> list[tuple[Place, Stored]]:
+    """Each place with its tensor, if the tensors are just those that `config` describes."""
+    tensors = [x for x in tensors if not CONSTANTS.fullmatch(x.name)]
+    stored.check_blocks("config.json", config.layers, (x.name for x in tensors))
+    places = {_bare(name): place for name, place in _places(config)}
+    expected = {name: place.shape for name, place in places.items()}
+    found = {_bare(x.name): x for x in tensors}
+    problems = [f"{x.name} is stored twice" for x in tensors if found[_bare(x.name)] is not x]
+
+    # A file may keep a tied pair under either name, or both.
+    table, head = next(iter(places)), None if HEAD in places else found.pop(HEAD, None)
+    if head is not None:
+        found.setdefault(table, head)
+    problems += stored.unfit(expected, found)
+    if head is not None and head is not found[table] and not _are_equal(head, found[table]):
+        problems.append(f"{HEAD} differs from the embedding, but tie_word_embeddings is true")
+    stored.refuse("config.json", problems + stored.missing(expected, found))
+    return [(places[name], x) for name, x in found.items()]
+
+
+def set_from(model: GPT | Llama, tensors: list[Stored]) -> None:
     """One tensor at a time, so that the file is never in memory beside the model."""
-    waiting = {_bare(name): place for name, place in _places(model)}
-    problems, tied_head = [], None
-    for name, values in tensors:
-        if (place := waiting.pop(_bare(name), None)) is not None:
-            if values.shape == place.view().shape:
-                place.view().assign(values)
-            else:
-                problems.append(f"{name} has shape {values.shape}, expected {place.view().shape}")
-        elif name == HEAD:
-            tied_head = values
-        elif not CONSTANTS.fullmatch(name):
-            problems.append(f"{name} is extra")
+    parameters = dict(model.named_parameters())
+    for place, x in match(model.config, tensors):
+        place.view(parameters).assign(x.read())
 
-    if tied_head is not None:
-        # A file may keep a tied pair under either name, or both.
-        table_name, table = next(_places(model))
-        if _bare(table_name) in waiting and tied_head.shape == table.view().shape:
-            waiting.pop(_bare(table_name)).view().assign(tied_head)
-        elif not np.array_equal(tied_head.astype(np.float32), table.view().numpy()):
-            problems.append(f"{HEAD} differs from the embedding, but tie_word_embeddings is true")
-    problems += [f"{name} is missing" for name in waiting]
-    if problems:
-        more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
-        raise ArgumentError(f"the weights do not fit config.json: {'; '.join(problems[:8])}{more}")
+
+def _are_equal(first: Stored, second: Stored) -> bool:
+    if first.dtype not in stored.FLOATS or second.dtype not in stored.FLOATS:
+        return False
+    return np.array_equal(first.read().astype(np.float32), second.read().astype(np.float32))
 
 
 def _bare(name: str) -> str:

@@ -45,6 +45,75 @@ def test_the_cache_refuses_what_would_be_wrong():
         CachedDecoder(model.eval(), 6)(IDS)
 
 
+class Masked(layers.Sequential):
+    """A model that makes its own masks from the ids."""
+
+    def __init__(self, model, masks):
+        super().__init__(model)
+        self.masks = masks
+
+    def forward(self, ids, cache=None):
+        return self[0](ids, cache=cache, **self.masks(ids))
+
+
+def window(ids):
+    return {"allow": ~np.tri(ids.shape[1], k=-2, dtype=bool)}
+
+
+MASKS = {
+    "window": window,
+    "hidden id": lambda ids: {"allow": (ids != 2)[:, None, None]},
+    "padding": lambda ids: {"key_lengths": np.minimum([2, 3], ids.shape[1])},
+    "only when several": lambda ids: window(ids) if ids.shape[1] > 2 else {},
+}
+
+
+@pytest.mark.parametrize(
+    ("masks", "cuts"),
+    [
+        *[(x, cuts) for x in ("window", "hidden id", "padding") for cuts in ([3], [1, 2, 3, 4])],
+        ("only when several", [1, 2]),
+    ],
+)
+def test_a_mask_holds_while_decoding(device, masks, cuts):
+    model = Masked(scrambled(MODELS["llama"]()), MASKS[masks]).to(device).eval()
+    decoder = CachedDecoder(model, 6)
+    with pytest.warns(UserWarning, match="heads.*cannot be applied to cached keys") as warned:
+        parts = [decoder(part) for part in np.split(IDS, cuts, axis=1)]
+    assert len(warned) == 1
+    assert_close(np.concatenate(parts, axis=1), model(IDS))
+    decoder.reset()
+    assert_close(decoder(IDS[::-1]), model(IDS[::-1]))
+
+
+def test_generating_with_a_mask():
+    model, ids = Masked(scrambled(small_gpt()), window).eval(), [3]
+    while len(ids) < 7:
+        ids.append(int(model(np.array([ids]))[0, -1].argmax()))
+    with pytest.warns(UserWarning, match="runs the whole sequence") as warned:
+        assert list(generate_tokens(model, [3], 6, temperature=0, context=8)) == ids[1:]
+    assert warned[0].filename == __file__
+
+
+def test_attention_that_is_left_training_keeps_its_dropout():
+    model = scrambled(small_gpt()).eval()
+    model.blocks[0].attention.layer.heads.train().dropout = 1.0
+    with pytest.warns(UserWarning, match="dropout cannot be applied"):
+        assert_close(CachedDecoder(model, 6)(IDS), model(IDS))
+
+
+def test_a_layer_that_keeps_no_cache():
+    class Turned(layers.Sequential):
+        def forward(self, x):
+            return self[0](x[:, None])[:, 0]
+
+    model = scrambled(small_gpt()).eval()
+    model.dropout = Turned(layers.Rotary()).eval()
+    with pytest.warns(UserWarning, match=r"dropout.0 \(Rotary\) keeps no cache"):
+        decoder = CachedDecoder(model, 6)
+    assert_close(np.concatenate([decoder(IDS[:, :3]), decoder(IDS[:, 3:])], 1), model(IDS))
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_greedy_tokens_are_those_of_whole_passes(device, name):
     model, ids = scrambled(MODELS[name]()).to(device).eval(), [3, 1]
@@ -90,6 +159,10 @@ def test_text_streams_and_the_models_mode_comes_back():
         ({"temperature": -1}, "temperature must be a number of 0 or more"),
         ({"top_k": 0}, "top_k must be a positive integer"),
         ({"top_p": 1.5}, "top_p must be a number from 0 to 1"),
+        ({"vocab_size": -1}, "vocab_size must be a positive integer"),
+        ({"stop": ["\n"]}, "stop takes ids"),
+        ({"stop": [[1, 2]]}, "each stop must be one id"),
+        ({"stop": [""]}, "a string that is not empty"),
         ({"prompt": []}, "one or more ids"),
         ({"prompt": [19]}, "id 19 is out of range"),
     ],

@@ -1,0 +1,105 @@
+"""Writing a language model as a folder that transformers loads."""
+
+import json
+import os
+import shutil
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+from minitorch_ut import files
+from minitorch_ut.core import checkpoint
+from minitorch_ut.errors import ArgumentError, DTypeError, FileError
+from minitorch_ut.models.edits import first_edit
+from minitorch_ut.models.gpt import GPT
+from minitorch_ut.models.hub import configs, weights
+from minitorch_ut.models.hub.repository import WEIGHTS
+from minitorch_ut.models.llama import Llama
+from minitorch_ut.models.tokenizers import Tokenizer
+
+# An export writes none of these, but transformers or `from_pretrained` would read them.
+ALSO_READ = (
+    "adapter_config.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "special_tokens_map.json",
+    checkpoint.BEST,
+    checkpoint.LATEST,
+)
+
+
+def save_pretrained(
+    model: GPT | Llama,
+    tokenizer: Tokenizer,
+    folder: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+) -> None:
+    """Write float32 weights, the config and the tokenizer, for transformers' `from_pretrained`.
+
+    A model that is no longer what its config describes is refused. `overwrite` allows replacing
+    files of the same names; no other file is touched.
+    """
+    if not isinstance(model, GPT | Llama):
+        raise DTypeError(f"transformers has no {type(model).__name__}; save it with mt.save")
+    if not isinstance(tokenizer, Tokenizer):
+        raise DTypeError(
+            f"expected a ByteTokenizer, or one from load_tokenizer; got {type(tokenizer).__name__}"
+        )
+    if (edit := first_edit(model)) is not None:
+        raise ArgumentError(
+            f"cannot export this {type(model).__name__}, which would load as its config describes "
+            f"it: {edit}; make model.config match, or save it with mt.save"
+        )
+    folder, texts = Path(folder), _texts(model.config, tokenizer)
+    names = WEIGHTS, *texts
+    for path in (folder / name for name in names):
+        if os.path.isdir(path):
+            raise FileError(f"{path} is a folder; move it, or export somewhere else")
+        if os.path.lexists(path) and not overwrite:
+            raise FileError(
+                f"{path} exists; choose another folder, or pass --overwrite (overwrite=True)"
+            )
+    if others := [name for name in ALSO_READ if os.path.exists(folder / name)]:
+        warnings.warn(
+            f"{folder} also holds {', '.join(others)}, which can change what loads from there",
+            stacklevel=2,
+        )
+
+    # All are written before any is replaced, so that a full disk leaves no mixture of two models.
+    with files.explained("write in", folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(files.UNFINISHED, ".", folder) as drafts:
+            tensors = weights.to_tensors(model)
+            checkpoint.write_safetensors(Path(drafts, WEIGHTS), tensors, {"format": "pt"})
+            for name, text in texts.items():
+                files.write_text(Path(drafts, name), text)
+            for name in names:
+                if (folder / name).is_file():
+                    shutil.copymode(folder / name, Path(drafts, name))
+                # This replaces a link, and spares its target, which other models may share.
+                Path(drafts, name).replace(folder / name)
+
+
+def _texts(config: configs.Config, tokenizer: Tokenizer) -> dict[str, str]:
+    definition, settings, generation = tokenizer._hub_files()
+    fields, ends = configs.to_fields(config), list(map(int, tokenizer.stop_ids))
+    ids = {
+        f"{x}_id": next(iter(tokenizer._special_ids(x)), None) for x in ("bos_token", "pad_token")
+    }
+    end = {"eos_token_id": ends if len(ends) > 1 else next(iter(ends), None)}
+    # This class takes tokenizer.json as it is; a model's own would rebuild parts of it.
+    settings = settings | {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": int(config.context),
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
+    objects: dict[str, dict[str, Any]] = {
+        "tokenizer_config.json": settings,
+        "generation_config.json": ids | generation | end,
+        "config.json": fields | ids | end,
+    }
+    texts = {name: json.dumps(value, indent=2) for name, value in objects.items()}
+    return {"tokenizer.json": definition, **texts}
