@@ -1,8 +1,7 @@
 """Drawing text from a language model."""
 
 import numbers
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,13 +35,7 @@ def generate(
         stop_ids, stop_texts = split_stops([*stop_texts, *own])
     options = {"vocab_size": tokenizer.vocab_size} | options | {"stop": stop_ids}
     ids = generate_tokens(model, prompt_ids, max_tokens, **options)
-    return _closing(cut_at(stop_texts, tokenizer.stream(ids, prompt_ids)), ids)
-
-
-def _closing(pieces: Iterator[str], ids: Generator[int, None, None]) -> Iterator[str]:
-    """A stop string leaves `ids` unfinished, and with it the model in eval mode."""
-    with closing(ids):
-        yield from pieces
+    return cut_at(stop_texts, tokenizer.stream(ids, prompt_ids))
 
 
 def generate_tokens(
@@ -57,7 +50,7 @@ def generate_tokens(
     stop: Iterable[int] = (),
     vocab_size: int | None = None,
     context: int | None = None,
-) -> Generator[int, None, None]:
+) -> Iterator[int]:
     """The ids that follow `prompt`, one by one, ending before any that is in `stop`.
 
     Temperature 0 is greedy. Only the `top_k` likeliest ids are drawn, and of those the fewest that
@@ -126,7 +119,7 @@ class Sampler:
 
 def _decode(
     decoder: CachedDecoder, tokens: list[int], count: int, sampler: Sampler, stop: set[int]
-) -> Generator[int, None, None]:
+) -> Iterator[int]:
     with decoder.model._in_eval_mode():
         unread = tokens[-decoder.capacity :]
         for _ in range(count):
