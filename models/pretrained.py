@@ -109,13 +109,9 @@ def read_notes(path: Path) -> dict[str, Any]:
         raise FileError(
             f"{path} holds only weights, as mt.save writes; build the model, and use mt.load"
         )
-    with naming(path):
-        model, tokenizer = (checked(x, notes.get(x), dict) for x in ("model", "tokenizer"))
-    with naming(f"{path}: its tokenizer"):
-        tokenizers.parse_record(tokenizer)
-    with naming(f"{path}: its model"):
-        config = config_from_record(model)
-    with naming(path):
+    with naming(f"{path} is damaged"):
+        tokenizers.parse_record(checked("tokenizer", notes.get("tokenizer"), dict))
+        config = config_from_record(checked("model", notes["model"], dict))
         found = {x.name: x for x in stored.stored_in(path) if checkpoint.is_of_model(x.name)}
         stored.check_blocks("its config", config.layers, found)
         shapes = config._shapes()

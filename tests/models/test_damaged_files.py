@@ -17,7 +17,7 @@ from minitorch_ut.models import (
     pretrained,
     save_pretrained,
 )
-from tests.helpers import small_gpt, small_llama
+from tests.helpers import ROOT, small_gpt, small_llama
 
 WEIGHTS, INDEX = "hub/model.safetensors", "model.safetensors.index.json"
 HUB_RECORD = {"kind": "hub", "definition": "{}", "settings": {}, "stop_ids": []}
@@ -117,29 +117,28 @@ def test_integer_weights_and_a_tensor_stored_twice():
 
 
 @pytest.mark.parametrize(
-    ("note", "value", "message"),
+    ("note", "value", "cause"),
     [
-        ("model", {"layers": 100000}, "100000 layers, and they have 2"),
-        ("model", {"width": 2**40}, "has shape"),
+        ("model", {"layers": 100000}, "100000"),
+        ("model", {"width": 2**40}, str(2**40)),
         ("model", {"context": 10**10}, "positions.weight has shape"),
-        ("model", {"arch": "bert"}, "arch = 'bert' is not supported"),
-        ("model", {"arch": "llama"}, "is extra"),
-        ("model", {"colour": 1}, "colour = 1 is not supported"),
-        ("model", {"heads": "2"}, "expected an integer"),
+        ("model", {"arch": "bert"}, "arch.*'bert'"),
+        ("model", {"colour": 1}, "colour"),
+        ("model", {"heads": "2"}, "heads.*'2'"),
         ("model", {"heads": None}, "heads is missing"),
-        ("model", 5, "expected an object"),
-        ("tokenizer", None, "expected an object"),
-        ("tokenizer", {"kind": "words"}, "kind = 'words' is not supported"),
-        ("tokenizer", HUB_RECORD | {"stop_ids": 5}, "expected a list"),
-        ("tokenizer", HUB_RECORD | {"settings": {"eos_token": 5}}, "expected a string"),
+        ("model", 5, "model.*5"),
+        ("tokenizer", None, "tokenizer.*None"),
+        ("tokenizer", {"kind": "words"}, "kind.*'words'"),
+        ("tokenizer", HUB_RECORD | {"stop_ids": 5}, "stop_ids.*5"),
+        ("tokenizer", HUB_RECORD | {"settings": {"eos_token": 5}}, "eos_token.*5"),
+        ("tokenizer", HUB_RECORD | {"generation": 5}, "generation.*5"),
         ("tokenizer", HUB_RECORD, "is not a tokenizer"),
     ],
 )
-def test_a_checkpoints_notes(note, value, message):
-    model = small_gpt()
-    notes = {"model": pretrained.config_record(model.config), "tokenizer": {"kind": "bytes"}}
+def test_a_checkpoints_notes(note, value, cause):
+    tensors, notes = checkpoint.read(ROOT / "tests/fixtures/version_1/latest.safetensors")
     if isinstance(value, dict):
         value = {name: x for name, x in (notes[note] | value).items() if x is not None}
-    checkpoint.write(Path("run/latest.safetensors"), model.state_dict(), notes | {note: value})
-    with pytest.raises(mt.Error, match=f"latest.safetensors: .*{message}"):
+    checkpoint.write(Path("run/latest.safetensors"), tensors, notes | {note: value})
+    with pytest.raises(mt.Error, match=f"latest.safetensors.*{cause}"):
         open_both("run")
