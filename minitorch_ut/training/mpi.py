@@ -7,13 +7,14 @@ import os
 import sys
 import threading
 import time
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from minitorch_ut.backends import launcher
-from minitorch_ut.errors import DeviceError
+from minitorch_ut.errors import DeviceError, MissingExtraError
 from minitorch_ut.extras import require
 
 SECONDS_BETWEEN_LOOKS = 0.05
@@ -32,7 +33,8 @@ class Mpi:
         if self.size != launcher.size():
             raise DeviceError(
                 f"the launcher started {launcher.size()} ranks, but MPI sees {self.size}; use the "
-                "mpiexec of the library that mpi4py loads, or srun with --mpi=pmi2 or --mpi=pmix"
+                "mpiexec of the library that mpi4py loads, or srun with --mpi=pmi2 or --mpi=pmix; "
+                + launcher.how_to_run_alone()
             )
         if self._mpi.Query_thread() < self._mpi.THREAD_MULTIPLE:
             raise DeviceError("this MPI library lacks MPI_THREAD_MULTIPLE; use a build that has it")
@@ -64,8 +66,9 @@ class Mpi:
         self._meetings += 1
 
     def abort(self, status: int = 1) -> NoReturn:
-        sys.stdout.flush()
-        sys.stderr.flush()
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with suppress(OSError):
+                stream.flush()
         time.sleep(SECONDS_BEFORE_ABORT)
         self._mpi.COMM_WORLD.Abort(status)
         os._exit(status)
@@ -104,10 +107,12 @@ def _load() -> Any:
     purpose = f"running as {launcher.size()} ranks"
     try:
         return require("mpi4py.MPI", "mpi", purpose)
+    except MissingExtraError as error:
+        raise MissingExtraError(f"{error}; {launcher.how_to_run_alone()}") from None
     except RuntimeError as error:
         raise DeviceError(
             f"{purpose} needs an MPI library ({str(error).splitlines()[0]}); load the cluster's "
-            "MPI module, or run `pip install mpich`"
+            f"MPI module, or run `pip install mpich`; {launcher.how_to_run_alone()}"
         ) from None
 
 
