@@ -3,8 +3,8 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from minitorch_ut.errors import Error, FileError
@@ -13,26 +13,36 @@ from minitorch_ut.errors import Error, FileError
 UNFINISHED = ".unfinished"
 
 
+class WriteError(FileError):
+    """A file that `replacing` could not write, as opposed to a fault in what it was made from."""
+
+
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "minitorch_ut")
+    """It may be impossible to write there, and certainly is for a user who has no home."""
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "minitorch_ut")
+    except RuntimeError:
+        return Path(os.devnull, "minitorch_ut")
 
 
 @contextmanager
-def explained(action: str, path: Path) -> Iterator[None]:
+def explained(action: str, path: Path, kind: type[FileError] = FileError) -> Iterator[None]:
     """Words an error of the system as "cannot `action` `path`"."""
     try:
         yield
     except OSError as error:
         if isinstance(error, Error):
             raise
-        raise FileError(f"cannot {action} {path}: {error.strerror or error}") from None
+        raise kind(f"cannot {action} {path}: {error.strerror or error}") from None
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a path to write to, which takes the place of `path` once it is all on the disk."""
-    with explained("write", path):
-        target = path.resolve()
+    with explained("write", path, WriteError):
+        target = Path(os.path.realpath(path))
+        if os.path.lexists(target) and not target.is_file():
+            raise WriteError(f"cannot write {path}: it is not a regular file")
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(UNFINISHED, ".", target.parent) as folder:
             draft = Path(folder, target.name)
@@ -51,6 +61,10 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, "utf-8")
 
 
-def remove_unfinished(folder: Path) -> None:
+def remove_unfinished(folder: Path, names: Collection[str]) -> None:
+    """What killed processes left as they wrote files of these names, and nothing else."""
     for leftover in folder.glob(f".*{UNFINISHED}"):
-        shutil.rmtree(leftover, ignore_errors=True)
+        with suppress(OSError):
+            # safetensors writes a file of its own beside the draft.
+            if all(x in names or x.startswith(".tmp") for x in os.listdir(leftover)):
+                shutil.rmtree(leftover)

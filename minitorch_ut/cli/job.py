@@ -3,13 +3,16 @@
 import argparse
 import dataclasses
 import json
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from minitorch_ut.backends.composite import Backend
 from minitorch_ut.backends.dtypes import DType
 from minitorch_ut.cli.flags import placement
-from minitorch_ut.cli.settings import for_new_run, for_resumed_run
+from minitorch_ut.cli.settings import check_stored, for_new_run, for_resumed_run
 from minitorch_ut.core import checkpoint
 from minitorch_ut.core.modes import deterministic
 from minitorch_ut.core.ops.random import seed
@@ -29,6 +32,7 @@ class Job(NamedTuple):
     config: Config
     tokenizer: Tokenizer
     trainer: Trainer
+    text_version: int
 
     def notes(self) -> dict[str, Any]:
         """What a checkpoint needs, beside the trainer's state."""
@@ -37,6 +41,7 @@ class Job(NamedTuple):
             "model": pretrained.config_record(self.config),
             "tokenizer": self.tokenizer._record(),
             "settings": vars(self.settings) | {"data": paths},
+            "text_version": self.text_version,
         }
 
 
@@ -59,20 +64,46 @@ def start(given: dict[str, Any]) -> Job:
 
 def resume(given: dict[str, Any], path: Path) -> Job:
     notes = pretrained.read_notes(path)
+    with _blaming(path):
+        check_stored(notes["settings"], notes["model"])
+        config = pretrained.config_from_record(notes["model"])
+        tokenizer = tokenizers.from_record(notes["tokenizer"])
     settings = for_resumed_run(given, notes["settings"])
-    config = pretrained.config_from_record(notes["model"])
-    job = _assemble(settings, config, tokenizers.from_record(notes["tokenizer"]), None)
+    # Before the text, which may take long to read.
+    saved = checkpoint.read(path)
+    job = _assemble(settings, config, tokenizer, None, notes.get("text_version", 1))
     if job.trainer.corpus.digest != notes["progress"]["data_sha256"]:
         raise ArgumentError(
             "the text is not what this run was trained on, so it cannot continue; give the same "
             f"text with --data, or train on this with --init-from {path.parent}"
         )
-    job.trainer.restore(checkpoint.read(path))
+    saved.notes["progress"].setdefault("comparison", _comparison_by_history(notes))
+    with _blaming(path):
+        job.trainer.restore(saved)
     return job
 
 
+def _comparison_by_history(notes: dict[str, Any]) -> dict[str, Any]:
+    """For a checkpoint that stores none."""
+    settings = for_resumed_run({}, notes["settings"])
+    losses = [val_loss for _, _, val_loss in notes["progress"]["history"]]
+    return {"windows": settings.eval_batches * settings.batch, "losses": losses}
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ArgumentError as error:
+        raise checkpoint.damaged(path, error) from None
+
+
 def _assemble(
-    settings: argparse.Namespace, config: Config, tokenizer: Tokenizer, weights: str | None
+    settings: argparse.Namespace,
+    config: Config,
+    tokenizer: Tokenizer,
+    weights: str | None,
+    text_version: int = corpus.TEXT_VERSION,
 ) -> Job:
     backend, dtype = placement(settings)
     _check_fits(settings, config, backend, dtype)
@@ -80,7 +111,7 @@ def _assemble(
     world = parallel.current()
     if world.rank:
         world.sum(0)
-    tokens = _read_corpus(settings, tokenizer)
+    tokens = _read_corpus(settings, tokenizer, text_version)
     if world.rank == 0:
         world.sum(0)
     tokens.check_length(settings.context)
@@ -97,17 +128,21 @@ def _assemble(
         for position, block in enumerate(blocks):
             blocks[position] = Recompute(block)
     recipe = Recipe(**{x.name: getattr(settings, x.name) for x in dataclasses.fields(Recipe)})
-    return Job(
-        settings, config, tokenizer, Trainer(model.to(backend.device, dtype), tokens, recipe)
-    )
+    trainer = Trainer(model.to(backend.device, dtype), tokens, recipe)
+    return Job(settings, config, tokenizer, trainer, text_version)
 
 
-def _read_corpus(settings: argparse.Namespace, tokenizer: Tokenizer) -> corpus.Corpus:
+def _read_corpus(settings: argparse.Namespace, tokenizer: Tokenizer, version: int) -> corpus.Corpus:
     identity = json.dumps(tokenizer._record())
     encoder = corpus.Encoder(tokenizer._encode_pieces, tokenizer.vocab_size, identity)
     if settings.data is None:
         return corpus.from_text(text.python_reference(), encoder)
-    return corpus.from_files(text.list_files(map(Path, settings.data)), settings.encoding, encoder)
+    with warnings.catch_warnings():
+        # Rank 0 has said the same.
+        if parallel.current().rank:
+            warnings.simplefilter("ignore")
+        paths = [Path(x) for x in settings.data]
+        return corpus.from_files(paths, settings.encoding, encoder, version)
 
 
 def _check_fits(

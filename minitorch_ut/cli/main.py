@@ -1,8 +1,6 @@
 """`minitorch-ut`: parses the command, and turns known errors into one line."""
 
 import argparse
-import io
-import os
 import sys
 import time
 import warnings
@@ -12,7 +10,7 @@ from typing import NoReturn
 from minitorch_ut import __version__
 from minitorch_ut.backends import launcher
 from minitorch_ut.cli import doctor, export, generate, inspect, train
-from minitorch_ut.cli.terminal import printable
+from minitorch_ut.cli.terminal import discard, printable, usable_streams
 from minitorch_ut.errors import Error
 from minitorch_ut.training import parallel
 
@@ -33,6 +31,11 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    with usable_streams():
+        return _run(_parse(arguments))
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser(prog=PROGRAM, description="Train small models fast.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -43,19 +46,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    options = parser.parse_args(arguments)
+    return parser.parse_args(arguments)
 
-    # A sample or a path may hold characters that the terminal's encoding lacks.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace", line_buffering=True)
+
+def _run(options: argparse.Namespace) -> int:
     try:
         with warnings.catch_warnings():
+            if not sys.warnoptions:
+                warnings.simplefilter("default", UserWarning)
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             status: int = options.run(options)
             return status
     except BrokenPipeError:
-        # Python would complain again as it flushed at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard(sys.stdout)
     except (Error, OSError) as error:
         return _fail(f"error: {error}", 1)
     except MemoryError as error:

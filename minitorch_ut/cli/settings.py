@@ -1,10 +1,11 @@
 """The settings of `train`: their flags, their defaults, and what else may decide them."""
 
 import argparse
+import reprlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minitorch_ut.cli.flags import AMOUNT, COUNT, FRACTION, POSITIVE, add_placement
+from minitorch_ut.cli.flags import AMOUNT, COUNT, DTYPES, FRACTION, POSITIVE, add_placement
 from minitorch_ut.errors import ArgumentError
 from minitorch_ut.training.recipe import SCHEDULES
 
@@ -83,6 +84,8 @@ GROUPS: dict[str, dict[str, Setting]] = {
 SETTINGS = {name: setting for group in GROUPS.values() for name, setting in group.items()}
 DEFAULTS = {name: setting.default for name, setting in SETTINGS.items()}
 DEFAULTS |= {"data": None, "device": "auto", "dtype": "auto"}
+# The settings that a run may leave at `None`.
+OPTIONAL = "data", "tokenizer", "init_from", "kv_heads"
 
 
 def flag_of(name: str) -> str:
@@ -158,6 +161,33 @@ def for_new_run(given: dict[str, Any], pretrained: dict[str, Any] | None) -> arg
     if values["min_lr"] is None:
         values["min_lr"] = values["lr"] / 10
     return _checked(argparse.Namespace(**values))
+
+
+def check_stored(stored: dict[str, Any], model: dict[str, Any]) -> None:
+    """A checkpoint's settings must be ones that the flags could give, for its model."""
+    values = DEFAULTS | stored
+    kinds = {name: setting.kind for name, setting in SETTINGS.items()}
+    for name, kind in (kinds | {"data": list, "device": str, "dtype": DTYPES}).items():
+        is_left_out = values[name] is None and name in OPTIONAL
+        if not (is_left_out or _is_of_kind(values[name], kind)):
+            raise ArgumentError(f"settings.{name} cannot be {reprlib.repr(values[name])}")
+    sizes = ("arch", "layers", "heads", "width")
+    if any(values[x] != model[x] for x in sizes) or values["context"] > model["context"]:
+        raise ArgumentError("its settings are not those of its model")
+    _checked(argparse.Namespace(**values))
+
+
+def _is_of_kind(value: Any, kind: Any) -> bool:
+    if kind is list:
+        return isinstance(value, list) and all(_is_of_kind(x, str) for x in value)
+    if kind is str:
+        return isinstance(value, str) and "\0" not in value
+    if kind is bool or isinstance(kind, tuple):
+        return value in ((True, False) if kind is bool else kind)
+    try:
+        return bool(kind(repr(value)) == value)
+    except argparse.ArgumentTypeError:
+        return False
 
 
 def for_resumed_run(given: dict[str, Any], stored: dict[str, Any]) -> argparse.Namespace:

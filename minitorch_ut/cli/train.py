@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from os.path import realpath
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from minitorch_ut.cli import job as jobs
 from minitorch_ut.cli.job import Job
 from minitorch_ut.cli.settings import add_flags, given_in
 from minitorch_ut.cli.terminal import printable
-from minitorch_ut.core.checkpoint import LATEST
+from minitorch_ut.core.checkpoint import CURVE, LATEST
 from minitorch_ut.errors import ArgumentError, FileError
 from minitorch_ut.models import generate
 from minitorch_ut.testing.debug import debug
@@ -94,18 +95,20 @@ def _evaluations(job: Job) -> Iterator[Metrics]:
 
 
 def _check_unused(folder: Path, overwrite: bool) -> None:
-    if runs.holds_a_run(folder) and not overwrite:
-        raise ArgumentError(
-            f"{folder} already holds a run; pass --resume to continue it, --overwrite to replace "
-            "it, or give --out another folder"
-        )
+    if overwrite or not (taken := runs.names_taken(folder)):
+        return
+    cure = "--overwrite to replace it, or give --out another folder"
+    if taken == [CURVE]:
+        raise ArgumentError(f"{folder / CURVE} exists, and a run writes its own; pass {cure}")
+    resume = "--resume to continue it, " if LATEST in taken else ""
+    raise ArgumentError(f"{folder} already holds a run ({', '.join(taken)}); pass {resume}{cure}")
 
 
 def _resumed_folder(options: argparse.Namespace) -> Path:
     folder: Path | None = options.out if options.resume is True else options.resume
     if folder is None:
         raise ArgumentError("--resume needs the run's folder: --resume DIR, or --out DIR")
-    if options.out is not None and options.out.resolve() != folder.resolve():
+    if options.out is not None and realpath(options.out) != realpath(folder):
         raise ArgumentError(f"a run resumes in its own folder, {folder}; leave --out out")
     if not (folder / LATEST).is_file():
         raise FileError(f"{folder} has no {LATEST} to resume from; start the run without --resume")
@@ -164,16 +167,31 @@ def _train(job: Job, results: runs.Run) -> bool:
     except Stopped:
         results.save()
         results.draw()
+        _say_if_untrained(trainer, results.folder)
         return False
-    last, best = trainer.history[-1], min(trainer.history, key=lambda x: x.val_loss)
-    print(
-        f"done in {time.perf_counter() - started:.1f} s: held-out loss {last.val_loss:.4f} "
-        f"(best {best.val_loss:.4f} at step {best.step})"
-    )
+    print(f"done in {time.perf_counter() - started:.1f} s: {_summary(trainer)}")
+    _say_if_untrained(trainer, results.folder)
     if skipped := max(x.skipped_steps for x in trainer.optimizers.values()):
         print(f"{skipped} steps were skipped, because their gradients were not finite")
     results.draw()
     return True
+
+
+def _summary(trainer: Trainer) -> str:
+    last, best, losses = trainer.history[-1], trainer.best, trainer.compared_losses
+    verdict = f"best {best.val_loss:.4f} at step {best.step}"
+    if best is not last and (min(losses), losses[-1]) != (best.val_loss, last.val_loss):
+        verdict = f"best {min(losses):.4f} at step {best.step}, "
+        verdict += f"on text where the last step has {losses[-1]:.4f}"
+    return f"held-out loss {last.val_loss:.4f} ({verdict})"
+
+
+def _say_if_untrained(trainer: Trainer, folder: Path) -> None:
+    if trainer.step and trainer.history and trainer.best.step == 0:
+        print(
+            "no evaluation has beaten step 0, so this run loads as the model it began with; for "
+            f"the trained one, give {printable(str(folder / LATEST))}"
+        )
 
 
 def _show_sample(job: Job) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,16 +14,17 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from minitorch_ut import files
-from minitorch_ut.core import tracing
-from minitorch_ut.core.members import named_tensors_of
+from minitorch_ut.core import run_notes, tracing
 from minitorch_ut.core.module import Module
 from minitorch_ut.errors import ArgumentError, DTypeError, FileError
 
 FORMAT, VERSION = "minitorch_ut", 1
 # Starts the names of a run's other tensors, which are no part of its model.
 TRAINING = "training/"
-# The checkpoints in a run's folder.
+# The files in a run's folder.
 LATEST, BEST = "latest.safetensors", "best.safetensors"
+METRICS, CURVE = "metrics.jsonl", "loss.png"
+RUN_FILES = LATEST, BEST, METRICS, CURVE
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -71,10 +73,17 @@ def _check_owner(op: str, model: Any) -> None:
 
 def write(path: Path, tensors: Mapping[str, Any], notes: dict[str, Any]) -> None:
     metadata = {name: json.dumps(value) for name, value in notes.items()}
-    write_safetensors(path, tensors, metadata | {"format": FORMAT, "format_version": str(VERSION)})
+    arrays = _packed(tensors)
+    sums = {
+        "metadata": {name: _checksum(text) for name, text in metadata.items()},
+        "tensors": {name: _checksum(array) for name, array in arrays.items()},
+    }
+    metadata |= {"checksums": json.dumps(sums), "format": FORMAT, "format_version": str(VERSION)}
+    write_safetensors(path, arrays, metadata)
 
 
 def read(path: Path, wanted: Callable[[str], bool] = lambda _: True) -> Checkpoint:
+    """If any tensor is wanted, all are checked."""
     with open_safetensors(path) as file:
         metadata = dict(file.metadata() or {})
         if metadata.pop("format", None) != FORMAT:
@@ -87,14 +96,61 @@ def read(path: Path, wanted: Callable[[str], bool] = lambda _: True) -> Checkpoi
                 f"{path} has format version {version}, and this release reads version {VERSION}; "
                 "upgrade minitorch_ut"
             )
-        notes = {name: json.loads(text) for name, text in metadata.items()}
-        names = filter(wanted, file.keys())
-        return Checkpoint({name: file.get_tensor(name) for name in names}, notes)
+        try:
+            return _contents(file, metadata, wanted)
+        except (ValueError, RecursionError) as error:
+            raise damaged(path, error) from None
+
+
+def damaged(path: Path, reason: object) -> FileError:
+    return FileError(f"{path} is damaged: {reason}; use another copy of it")
+
+
+def _contents(file: Any, metadata: dict[str, str], wanted: Callable[[str], bool]) -> Checkpoint:
+    names, tensors = file.keys(), {}
+    match json.loads(metadata.pop("checksums", '{"metadata": {}, "tensors": {}}')):
+        case {"metadata": dict(of_metadata), "tensors": dict(of_tensors)}:
+            _verify(metadata, of_metadata)
+        case _:
+            raise ArgumentError("its checksums cannot be read")
+    notes = {name: json.loads(text) for name, text in metadata.items()}
+    if "model" in notes:
+        run_notes.check(notes, {name: tuple(file.get_slice(name).get_shape()) for name in names})
+    for name in names if any(map(wanted, names)) else ():
+        try:
+            array = file.get_tensor(name)
+        except (TypeError, AttributeError):  # The library's, for a dtype that NumPy lacks.
+            raise ArgumentError(f"{name} has dtype {file.get_slice(name).get_dtype()}") from None
+        _verify({name: array}, of_tensors)
+        if wanted(name):
+            tensors[name] = array
+    return Checkpoint(tensors, notes)
+
+
+def _checksum(part: str | NDArray[Any]) -> int:
+    """A CRC-32. An array's covers its dtype and shape too."""
+    if isinstance(part, str):
+        return zlib.crc32(part.encode())
+    start = _checksum(f"{part.dtype.name} {list(part.shape)}")
+    return zlib.crc32(part.reshape(-1).view(np.uint8).data, start)
+
+
+def _verify(parts: Mapping[str, str | NDArray[Any]], stored: dict[str, Any]) -> None:
+    for name, part in parts.items():
+        if name in stored and stored[name] != _checksum(part):
+            raise ArgumentError(
+                f"{name} does not match its checksum (after an edit that was meant, delete "
+                "`checksums` from the metadata)"
+            )
+
+
+def _packed(tensors: Mapping[str, Any]) -> Arrays:
+    """The library writes an array's memory as it lies, whatever its strides."""
+    return {name: np.asarray(x, order="C") for name, x in tensors.items()}
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str, str]) -> None:
-    # The library writes an array's memory as it lies, whatever its strides.
-    packed = {name: np.asarray(x, order="C") for name, x in tensors.items()}
+    packed = _packed(tensors)
     with files.replacing(path) as draft:
         try:
             safetensors.numpy.save_file(packed, draft, metadata)
@@ -105,12 +161,14 @@ def write_safetensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str
 @contextmanager
 def open_safetensors(path: Path) -> Iterator[Any]:
     with files.explained("read", path):
+        if path.is_fifo():
+            raise FileError(f"cannot read {path}: it is a pipe, not a file")
         # The library's own errors for a missing file or a folder do not say which it is.
         path.open("rb").close()
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 yield file
-        except (safetensors.SafetensorError, json.JSONDecodeError) as error:
+        except safetensors.SafetensorError as error:
             raise FileError(
                 f"{path} is cut short, damaged, or not a safetensors file ({error})"
             ) from None

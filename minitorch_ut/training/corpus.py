@@ -1,25 +1,29 @@
 """Text as tokens: made once, kept in a cache file, and read from it through a memory map."""
 
 import hashlib
-import itertools
 import mmap
+import os
 import struct
-from collections.abc import Callable, Iterator, Sequence
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import IO, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from minitorch_ut import files
 from minitorch_ut.errors import ArgumentError
-from minitorch_ut.training import text
+from minitorch_ut.training import sources, stitching, text
+from minitorch_ut.training.stitching import Tokens
 
-Tokens: TypeAlias = NDArray[Any]
-
+# How files become tokens. A run keeps the version that it began with, and so its tokens. Version 1
+# reads a file as often as it is listed, takes any NULs, and encodes each piece by itself.
+TEXT_VERSION = 2
 # A cache file is the tokens, and then their length in bytes and their SHA-256.
 TRAILER = struct.Struct("<Q32s")
-PIECES_AT_ONCE = 8
+CHECKED_AT_ONCE = 1 << 20
 # Of a larger file, the pages that were read are handed back, so that they never add up.
 MOST_RESIDENT_BYTES = 32 << 20
 
@@ -36,9 +40,8 @@ class Encoder(NamedTuple):
     def dtype(self) -> np.dtype[Any]:
         return np.min_scalar_type(self.vocab_size - 1)
 
-    def tokens_of(self, pieces: Iterator[str]) -> Iterator[bytes]:
-        while several := list(itertools.islice(pieces, PIECES_AT_ONCE)):
-            yield self.encode(several).astype(self.dtype).tobytes()
+    def tokens_of(self, piece: str) -> Tokens:
+        return self.encode([piece]).astype(self.dtype, copy=False)
 
 
 class Corpus:
@@ -69,22 +72,62 @@ class Corpus:
 
 
 def from_text(whole: str, encoder: Encoder) -> Corpus:
-    return Corpus(b"".join(_with_trailer(encoder.tokens_of(iter([whole])))), encoder.dtype)
+    return Corpus(b"".join(_with_trailer([encoder.tokens_of(whole)])), encoder.dtype)
 
 
-def from_files(paths: Sequence[Path], encoding: str, encoder: Encoder) -> Corpus:
-    """The cache holds one file for a list of paths and a tokenizer, made again when they change."""
-    facts = [_facts(path) for path in paths]
-    source = _hash([path.resolve() for path in paths], encoding, encoder.identity)
-    cached = files.cache_folder() / "corpora" / source / f"{_hash(facts)}.tokens"
-    if not _is_whole(cached):
-        pieces = text.join(text.read_text(path, encoding) for path in paths)
-        with files.replacing(cached) as draft, draft.open("wb") as file:
-            file.writelines(_with_trailer(encoder.tokens_of(pieces)))
-        for stale in set(cached.parent.glob("*.tokens")) - {cached}:
-            stale.unlink(missing_ok=True)
-    with files.explained("read", cached), cached.open("rb") as stored:
-        return Corpus(mmap.mmap(stored.fileno(), 0, access=mmap.ACCESS_READ), encoder.dtype)
+def from_files(
+    given: Sequence[Path], encoding: str, encoder: Encoder, version: int = TEXT_VERSION
+) -> Corpus:
+    """From files and folders. Their tokens are cached, and made again when they change."""
+    paths = sources.list_files(given, keeps_repeats=version == 1)
+
+    def blocks() -> Iterator[bytes]:
+        read = text.read_text if version == 1 else text.read_checked_text
+        pieces = text.join(read(path, encoding) for path in paths)
+        if version == 1:
+            return _with_trailer(map(encoder.tokens_of, pieces))
+        return _with_trailer(stitching.encode_whole(pieces, encoder.tokens_of))
+
+    # Nothing tells whether a pipe will give the same text again.
+    if all(path.is_file() for path in paths):
+        source = _hash([path.resolve() for path in paths], encoding, encoder.identity)
+        name = _hash([_facts(path) for path in paths]) + ("" if version == 1 else f"-{version}")
+        cached = files.cache_folder() / "corpora" / source / f"{name}.tokens"
+        try:
+            return Corpus(_cached(cached, blocks), encoder.dtype)
+        except files.WriteError as error:
+            cure = "to keep them, set XDG_CACHE_HOME to a folder with room"
+            warnings.warn(f"the tokens are not cached ({error}); {cure}", stacklevel=1)
+    return Corpus(_uncached(blocks()), encoder.dtype)
+
+
+def _cached(path: Path, blocks: Callable[[], Iterator[bytes]]) -> mmap.mmap:
+    with suppress(OSError), path.open("rb") as file:
+        if _is_whole(file):
+            return _mapped(file)
+    with files.replacing(path) as draft, draft.open("wb") as new:
+        new.writelines(blocks())
+    with suppress(OSError):
+        for stale in set(path.parent.glob("*.tokens")) - {path}:
+            stale.unlink()
+    with files.explained("read", path, files.WriteError), path.open("rb") as file:
+        return _mapped(file)
+
+
+def _uncached(blocks: Iterator[bytes]) -> bytes | mmap.mmap:
+    """In a file with no name, which ends with the process; or with no place for one, in memory."""
+    try:
+        folder = Path(tempfile.gettempdir())
+    except FileNotFoundError:
+        return b"".join(blocks)
+    with files.explained("write the tokens in", folder), tempfile.TemporaryFile() as file:
+        file.writelines(blocks)
+        file.flush()
+        return _mapped(file)
+
+
+def _mapped(file: IO[bytes]) -> mmap.mmap:
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _facts(path: Path) -> tuple[int, ...]:
@@ -97,18 +140,17 @@ def _hash(*values: Any) -> str:
     return hashlib.sha256(ascii(values).encode()).hexdigest()[:24]
 
 
-def _with_trailer(blocks: Iterator[bytes]) -> Iterator[bytes]:
+def _with_trailer(blocks: Iterable[Tokens]) -> Iterator[bytes]:
     digest, size = hashlib.sha256(), 0
-    for block in blocks:
+    for block in map(np.ndarray.tobytes, blocks):
         digest.update(block)
         size += len(block)
         yield block
     yield TRAILER.pack(size, digest.digest())
 
 
-def _is_whole(cached: Path) -> bool:
-    if not cached.exists() or (size := cached.stat().st_size - TRAILER.size) < 0:
-        return False
-    with cached.open("rb") as file:
-        file.seek(size)
-        return bool(TRAILER.unpack(file.read())[0] == size)
+def _is_whole(file: IO[bytes]) -> bool:
+    digest, size = hashlib.sha256(), os.fstat(file.fileno()).st_size - TRAILER.size
+    for start in range(0, size, CHECKED_AT_ONCE):
+        digest.update(file.read(min(CHECKED_AT_ONCE, size - start)))
+    return size >= 0 and file.read() == TRAILER.pack(size, digest.digest())

@@ -13,19 +13,20 @@ from minitorch_ut import ops
 from minitorch_ut.core.capture import capture
 from minitorch_ut.core.checkpoint import TRAINING, Checkpoint, is_of_model
 from minitorch_ut.core.layer import Layer
-from minitorch_ut.core.members import named_tensors_of
+from minitorch_ut.core.module import matched_state
 from minitorch_ut.core.ops.dense import accumulate_rows
 from minitorch_ut.core.ops.random import for_this_rank, random_state
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.errors import NotFiniteError
+from minitorch_ut.errors import ArgumentError, NotFiniteError
 from minitorch_ut.layers import Sequential
 from minitorch_ut.training import windows
-from minitorch_ut.training.corpus import Corpus, Tokens
+from minitorch_ut.training.corpus import Corpus
 from minitorch_ut.training.feed import STEPS_AHEAD, Feed
 from minitorch_ut.training.losses import chunked_cross_entropy, cross_entropy, rows_in_a_chunk
 from minitorch_ut.training.parallel import data_parallel
 from minitorch_ut.training.progress import Progress
 from minitorch_ut.training.recipe import Recipe
+from minitorch_ut.training.stitching import Tokens
 from minitorch_ut.training.windows import IGNORED
 
 
@@ -47,6 +48,10 @@ class Trainer:
         parameters, self.optimizers = model.parameters(), recipe.optimizers(model)
         self.step, self.stop_requested = 0, False
         self.history: list[Metrics] = []
+        # For each of `history`, the loss over the held-out windows of the first evaluation. Its
+        # `val_loss` may be over others, so only these can be compared.
+        self.compared_losses: list[float] = []
+        self._compared_windows = 0
         self._generator = np.random.default_rng(recipe.seed)
         self._rows = -(-recipe.batch // (recipe.accumulate * world.size))
         self._loss_sum = ops.zeros((), device=parameters[0].device)
@@ -148,6 +153,10 @@ class Trainer:
     def is_finished(self) -> bool:
         return bool(self.history) and self.history[-1].step == self.recipe.steps
 
+    @property
+    def best(self) -> Metrics:
+        return self.history[self.compared_losses.index(min(self.compared_losses))]
+
     def _evaluation_is_due(self) -> bool:
         is_done = bool(self.history) and self.history[-1].step == self.step
         is_last = self.step == self.recipe.steps
@@ -159,7 +168,7 @@ class Trainer:
             raise Stopped
 
     def _measure(self) -> Metrics:
-        recipe = self.recipe
+        recipe, held_out = self.recipe, self.corpus.held_out
         limit: int | None = recipe.eval_batches * recipe.batch
         if self.step == 0:
             train_loss = self.evaluate(self.corpus.train, limit)
@@ -168,14 +177,20 @@ class Trainer:
             train_loss = self._loss_sum.item() / (self.step - since)
         if self.step == recipe.steps:
             limit = -(-recipe.final_eval_tokens // recipe.context) or None
-        val_loss = self.evaluate(self.corpus.held_out, limit)
-        if not math.isfinite(train_loss + val_loss):
+        val_loss = compared_loss = self.evaluate(held_out, limit)
+        count = windows.even_count(held_out, recipe.context, limit)
+        if not self.history:
+            self._compared_windows = count
+        elif count != windows.even_count(held_out, recipe.context, self._compared_windows):
+            compared_loss = self.evaluate(held_out, self._compared_windows)
+        if not math.isfinite(train_loss + val_loss + compared_loss):
             raise NotFiniteError(
                 f"the loss is not finite by step {self.step}; lower --lr, or find the layer "
                 "with --debug"
             )
         self._loss_sum.assign(0)
         self.history.append(Metrics(self.step, train_loss, val_loss))
+        self.compared_losses.append(compared_loss)
         return self.history[-1]
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -188,6 +203,7 @@ class Trainer:
         progress = {
             "step": self.step,
             "history": self.history,
+            "comparison": {"windows": self._compared_windows, "losses": self.compared_losses},
             "data_generator": self._generator.bit_generator.state,
             "data_sha256": self.corpus.digest,
         }
@@ -202,10 +218,17 @@ class Trainer:
             prefix = f"{TRAINING}{owner}/"
             names = [name for name in tensors if name.startswith(prefix)]
             optimizer.load_state_dict({x.removeprefix(prefix): tensors[x] for x in names})
-        for name, own in self._own_tensors().items():
-            own.assign(tensors[name])
+        own = self._own_tensors()
+        found = {name: x for name, x in tensors.items() if name in own}
+        for name, x in matched_state("the run", own, found).items():
+            own[name].assign(x)
         self._random_state[0] = for_this_rank(int(self._random_state[0]))
         self.step, self.history = progress["step"], [Metrics(*x) for x in progress["history"]]
+        self._compared_windows = progress["comparison"]["windows"]
+        self.compared_losses = list(progress["comparison"]["losses"])
+        steps = [x.step for x in self.history] + [self.step, self.recipe.steps]
+        if steps != sorted(steps) or len(self.compared_losses) != len(self.history):
+            raise ArgumentError(f"its history does not fit step {self.step} of {self.recipe.steps}")
         self._generator.bit_generator.state = progress["data_generator"]
         self._fed.clear()
 

@@ -6,6 +6,7 @@ import secrets
 import shutil
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,12 +14,11 @@ from typing import Any
 
 from minitorch_ut import files
 from minitorch_ut.core import checkpoint
-from minitorch_ut.core.checkpoint import BEST, LATEST
+from minitorch_ut.core.checkpoint import BEST, CURVE, LATEST, METRICS, RUN_FILES
 from minitorch_ut.errors import FileError
 from minitorch_ut.training import curve
 from minitorch_ut.training.loop import Metrics, Trainer
 
-METRICS, CURVE = "metrics.jsonl", "loss.png"
 SECONDS_BETWEEN_CURVES = 60
 
 
@@ -26,8 +26,9 @@ def new_folder() -> Path:
     return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
 
-def holds_a_run(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (LATEST, BEST, METRICS))
+def names_taken(folder: Path) -> list[str]:
+    """Of the files that a run there would replace."""
+    return [name for name in RUN_FILES if os.path.lexists(folder / name)]
 
 
 @contextmanager
@@ -48,7 +49,7 @@ def locked(folder: Path) -> Iterator[None]:
             raise FileError(f"another process is training in {folder}") from None
         except OSError:
             pass  # Some network file systems have no locks.
-        files.remove_unfinished(folder)
+        files.remove_unfinished(folder, RUN_FILES)
         yield
     finally:
         os.close(descriptor)
@@ -78,7 +79,7 @@ class Run:
 
     def record(self, metrics: Metrics) -> None:
         # The best goes first: a resumed run would not come back to write it.
-        if metrics is min(self.trainer.history, key=lambda x: x.val_loss):
+        if metrics is self.trainer.best:
             self.save(BEST)
             with files.replacing(self.folder / LATEST) as draft:
                 shutil.copyfile(self.folder / BEST, draft)
@@ -92,7 +93,11 @@ class Run:
 
     def draw(self) -> None:
         if self.trainer.history and curve.can_draw():
-            curve.draw(self.trainer.history, self.folder / CURVE)
+            try:
+                curve.draw(self.trainer.history, self.folder / CURVE)
+            except OSError as error:
+                # matplotlib does not start without a folder that it can write in.
+                warnings.warn(f"the loss curve was not drawn: {error}", stacklevel=1)
         self._drawn_at = time.monotonic()
 
 

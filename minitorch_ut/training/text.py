@@ -2,7 +2,10 @@
 
 import codecs
 import io
+import os
 import re
+import select
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -10,28 +13,12 @@ from minitorch_ut import files
 from minitorch_ut.errors import ArgumentError, FileError
 
 PIECE_BYTES = 1 << 16
-# Up to the last space between two words, or else the last line's end: no token spans either.
+# Up to the last space between two words, or else the last line's end. A run with no `text_version`
+# has the tokens of these very pieces, so neither their size nor their cuts may change.
 CUTS = re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL)
-
-
-def list_files(paths: Iterable[Path]) -> list[Path]:
-    """A folder stands for all the files beneath it that are not hidden, in order of name."""
-    listed = []
-    for path in paths:
-        if path.is_dir():
-            with files.explained("read", path):
-                found = list(_beneath(path))
-            if not found:
-                raise FileError(f"{path} holds no files")
-            listed += found
-        else:
-            listed.append(path)
-    return listed
-
-
-def _beneath(folder: Path) -> Iterator[Path]:
-    for path in sorted(x for x in folder.iterdir() if not x.name.startswith(".")):
-        yield from _beneath(path) if path.is_dir() else [path]
+# UTF-16 has a NUL byte at least for each space and line end.
+LARGEST_NUL_SHARE = 0.01
+SECONDS_FOR_A_WRITER = 5
 
 
 def read_text(path: Path, encoding: str = "utf-8") -> Iterator[str]:
@@ -39,11 +26,13 @@ def read_text(path: Path, encoding: str = "utf-8") -> Iterator[str]:
     offset, at_start = 0, True
     try:
         # `open` checks that it is an encoding of text, which `codecs` would not.
-        with files.explained("read", path), path.open(encoding=encoding) as file:
+        with files.explained("read", path), open(path, encoding=encoding, opener=_open) as file:
             decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
             while True:
                 raw = bytes(file.buffer.read(PIECE_BYTES))
                 offset += len(raw)
+                if not offset and path.is_fifo():
+                    raise FileError(f"{path} is a pipe, and nothing was written to it")
                 text = decoder.decode(raw, final=not raw)
                 yield text.removeprefix("\N{BYTE ORDER MARK}") if at_start else text
                 at_start = False
@@ -53,14 +42,41 @@ def read_text(path: Path, encoding: str = "utf-8") -> Iterator[str]:
         unread = bytes(error.object)[error.start :]
         raise FileError(
             f"{path} is not {encoding} text (byte 0x{unread[0]:02X} at offset "
-            f"{offset - len(unread)}); save it as UTF-8, or pass --encoding"
+            f"{offset - len(unread)}); save it as UTF-8, or pass --encoding; if it is not text, "
+            "keep it out of --data"
         ) from None
     except (LookupError, UnicodeError) as error:
         raise ArgumentError(f"cannot read {path} with --encoding {encoding}: {error}") from None
 
 
+def _open(name: str, flags: int) -> int:
+    """A pipe that nothing writes to reads as empty, where `open` would wait for ever."""
+    if not Path(name).is_fifo() or not hasattr(os, "O_NONBLOCK"):
+        return os.open(name, flags)
+    descriptor = os.open(name, flags | os.O_NONBLOCK)
+    select.select([descriptor], [], [], SECONDS_FOR_A_WRITER)
+    os.set_blocking(descriptor, True)
+    return descriptor
+
+
+def read_checked_text(path: Path, encoding: str) -> Iterator[str]:
+    """As `read_text`, but it refuses what is valid in `encoding` and yet full of NULs."""
+    nuls = length = 0
+    cure = "if it is UTF-16, save it as UTF-8, or pass --encoding utf-16-le or utf-16-be"
+    for piece in read_text(path, encoding):
+        nuls, length = nuls + piece.count("\0"), length + len(piece)
+        if nuls > length * LARGEST_NUL_SHARE:
+            raise FileError(
+                f"{path} is not {encoding} text: {nuls:,} of its first {length:,} characters are "
+                f"NUL; {cure}"
+            )
+        yield piece
+    if nuls:
+        warnings.warn(f"{path} has NUL characters ({nuls:,}); {cure}", stacklevel=1)
+
+
 def join(texts: Iterable[Iterable[str]]) -> Iterator[str]:
-    """The texts in order, each starting on a new line, in pieces that end between tokens."""
+    """The texts in order, each starting on a new line, in pieces of a bounded size."""
     held = ""
     for text in texts:
         if held and not held.endswith("\n"):

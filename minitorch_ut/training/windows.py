@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from minitorch_ut.training.corpus import Corpus, Tokens
+from minitorch_ut.training.corpus import Corpus
+from minitorch_ut.training.stitching import Tokens
 
 IGNORED = -100
 
@@ -21,10 +22,16 @@ def random_starts(
 
 def even_starts(tokens: Tokens, context: int, limit: int | None) -> NDArray[Any]:
     """Every token but the first as a target, once; or `limit` of those windows, evenly spread."""
-    count = -(-(len(tokens) - 1) // context)
+    count = even_count(tokens, context, None)
     if limit is None or count <= limit:
         return np.arange(count) * context
     return np.linspace(0, count - 1, limit, dtype=np.int64) * context
+
+
+def even_count(tokens: Tokens, context: int, limit: int | None) -> int:
+    """How many windows `even_starts` gives."""
+    count = -(-(len(tokens) - 1) // context)
+    return count if limit is None else min(count, limit)
 
 
 def batches(

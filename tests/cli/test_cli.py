@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -99,6 +100,48 @@ def test_an_earlier_run_is_never_overwritten(tmp_path, capsys):
     assert main(["train", *SMALL, "--out", "."]) == 1
     assert "already holds a run" in capsys.readouterr().err
     assert (tmp_path / "metrics.jsonl").read_text() == "kept"
+
+
+@pytest.mark.parametrize("name", ["loss.png", "best.safetensors", "latest.safetensors"])
+def test_a_users_file_is_never_overwritten(name, tmp_path, capsys):
+    (tmp_path / name).write_text("kept")
+    assert main(["train", *SMALL, "--out", "."]) == 1
+    err = capsys.readouterr().err
+    assert name in err
+    assert "--overwrite" in err
+    assert (tmp_path / name).read_text() == "kept"
+
+
+@pytest.mark.usefixtures("_without_curves")
+@pytest.mark.parametrize("stream", ["stdin", "stdout", "stderr"])
+def test_commands_run_with_a_stream_closed(stream, monkeypatch, capsys):
+    train = ["train", *SMALL, *"--data text.txt --steps 1 --out run".split()]
+    generate = "generate run --max-tokens 2 --prompt longer_than_the_context".split()
+    for command, status in (train, 0), (generate, 0), (["export", "run", "out"], 0), (train, 1):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, stream, None)
+            assert main(command) == status
+            getattr(sys, stream).close()
+    assert "error" not in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("_without_curves")
+def test_training_outlives_the_reader_of_its_bar(monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as broken, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", broken)
+        assert main(["train", *SMALL, *"--data text.txt --steps 2 --out run".split()]) == 0
+    assert metrics("run")[-1]["step"] == 2
+
+
+def test_a_curve_that_cannot_be_drawn_stops_nothing(monkeypatch, capsys):
+    def draw(*_):
+        raise OSError("no folder for matplotlib")
+
+    monkeypatch.setattr("minitorch_ut.training.curve.draw", draw)
+    assert main(["train", *SMALL, "--data", "text.txt", "--steps", "1"]) == 0
+    assert "warning: the loss curve was not drawn" in capsys.readouterr().err
 
 
 def test_running_out_of_memory_while_training(monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """A run's folder: stopping, resuming, and what survives a kill or a full disk."""
 
+import hashlib
 import os
 import resource
 import shutil
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 
 from minitorch_ut.cli.main import main
 from minitorch_ut.core import checkpoint
@@ -163,6 +165,60 @@ def test_the_best_checkpoint_is_the_best():
     assert checkpoint.read(Path("run/best.safetensors")).notes["progress"]["step"] == best < 20
 
 
+def best_step(folder):
+    return checkpoint.read(Path(folder, checkpoint.BEST)).notes["progress"]["step"]
+
+
+def write_text_with_a_surprise():
+    """Of the held-out part, one batch sees only what training has seen."""
+    held_out = ["abababab" if window in (0, 6, 13, 20) else "azyxwvut" for window in range(21)]
+    Path("text.txt").write_text("ab" * 760 + "".join(held_out) + "a")
+
+
+def test_the_best_is_chosen_on_the_same_text():
+    write_text_with_a_surprise()
+    train("--out base")
+    assert train("--out tuned --init-from base --eval-batches 1 --eval-every 20 --steps 20") == 0
+    first, last = metrics("tuned")
+    assert last["val_loss"] > first["val_loss"]
+    assert best_step("tuned") == 20
+
+
+def test_a_resumed_run_compares_on_the_text_that_it_began_with(at_step):
+    write_text_with_a_surprise()
+    train("--out whole --eval-batches 1")
+    at_step(3, lambda: signal.raise_signal(signal.SIGINT))
+    train("--out parts --eval-batches 1")
+    assert main(["train", "--resume", "parts", "--eval-batches", "9"]) == 0
+    assert metrics("parts")[1]["val_loss"] > metrics("parts")[0]["val_loss"]
+    assert best_step("parts") == best_step("whole") == 6
+
+
+def test_fine_tuning_that_did_not_help_says_so(capsys):
+    train("--out base")
+    Path("text.txt").write_text("ab" * 450 + "the quick " * 10)
+    train("--out tuned --init-from base --steps 20 --eval-every 20 --lr 0.05")
+    assert best_step("tuned") == 0
+    assert "for the trained one, give tuned/latest.safetensors" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("out", ["runs/mine", "."])
+def test_a_run_inside_its_data_resumes(out, at_step):
+    at_step(3, lambda: signal.raise_signal(signal.SIGINT))
+    flags = [x if x != "text.txt" else "." for x in SIX_STEPS]
+    assert main(["train", *flags, "--device", "cpu", "--out", out]) == 130
+    assert main(["train", "--resume", out]) == train("--out whole") == 0
+    assert_same_run("whole", out)
+
+
+def test_only_a_runs_own_leftovers_are_removed():
+    for path in ("run/.abcd1234.unfinished/best.safetensors", "run/.chapter1.unfinished/draft"):
+        Path(path).parent.mkdir(parents=True)
+        Path(path).touch()
+    with runs.locked(Path("run")):
+        assert os.listdir("run") == [".chapter1.unfinished"]
+
+
 def test_a_finished_run_changes_only_when_asked(capsys):
     def stored():
         return Path("run", checkpoint.LATEST).read_bytes()
@@ -204,3 +260,29 @@ def test_a_version_1_run_still_opens_and_resumes():
     assert_close(logits[0, :, 32], np.loadtxt("old/logits.txt"))
     assert main(["train", "--resume", "old", "--data", "text.txt", "--device", "cpu"]) == 0
     assert_close([x["val_loss"] for x in metrics("old")], np.loadtxt("old/losses.txt"))
+
+
+def test_a_run_with_no_text_version_resumes_on_its_own_tokens(at_step):
+    """Those of a file read twice, NULs and all, with a space prepended to each piece."""
+    library = tokenizers.ByteLevelBPETokenizer()
+    library.normalizer = tokenizers.normalizers.Prepend(" ")
+    library.train(["text.txt"], show_progress=False)
+    Path("bpe").mkdir()
+    library.save("bpe/tokenizer.json")
+    Path("text.txt").write_text(once := "the quick\0brown fox\n" * 2000)
+    cut = len(2 * once) - len(" fox\n")
+    ids = [library.encode(x).ids for x in ((2 * once)[:cut], " fox\n")]
+    digest = hashlib.sha256(np.concatenate(ids).astype(np.uint16).tobytes()).hexdigest()
+
+    Path("plain.txt").write_text("the quick brown fox\n" * 50)
+    at_step(3, lambda: signal.raise_signal(signal.SIGINT))
+    flags = [x if x != "text.txt" else "plain.txt" for x in SIX_STEPS]
+    main(["train", *flags, *"--device cpu --tokenizer bpe --out old --eval-batches 1".split()])
+    tensors, notes = latest("old")
+    del notes["text_version"], notes["progress"]["comparison"]
+    notes["settings"] |= {"data": ["text.txt", "text.txt"], "final_eval_tokens": 8}
+    notes["progress"]["data_sha256"] = digest
+    checkpoint.write(Path("old", checkpoint.LATEST), tensors, notes)
+
+    at_step(5, lambda: signal.raise_signal(signal.SIGINT))
+    assert [main(["train", "--resume", "old"]) for _ in range(2)] == [130, 0]

@@ -1,4 +1,6 @@
 import json
+import os
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +88,15 @@ def cut_in_half(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 
 
+def zero_the_second_half(path):
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+
+
+def replace(old, new):
+    return lambda path: path.write_bytes(path.read_bytes().replace(old, new, 1))
+
+
 def with_metadata(**metadata):
     return lambda path: safetensors.numpy.save_file({}, path, metadata)
 
@@ -96,6 +107,11 @@ def with_metadata(**metadata):
         (cut_in_half, "kept is cut short, damaged"),
         (lambda path: path.write_bytes(b""), "kept is cut short"),
         (lambda path: path.write_bytes(b"\x80\x04K\x01."), "not a safetensors file"),
+        (zero_the_second_half, "kept is damaged: .* does not match its checksum"),
+        (replace(b'"F32"', b'"I32"'), "kept is damaged: .* does not match its checksum"),
+        (replace(b"tensors", b"tensorz"), "kept is damaged: its checksums cannot be read"),
+        (with_metadata(format="minitorch_ut", format_version="1", a="[" * 10**5), "kept is dam"),
+        (lambda path: (path.unlink(), os.mkfifo(path)), "cannot read kept: it is a pipe"),
         (Path.unlink, "cannot read kept: No such file"),
         (with_metadata(format="pt"), "not written by minitorch_ut"),
         (with_metadata(format="minitorch_ut", format_version="2"), "version 2.*upgrade"),
@@ -109,10 +125,31 @@ def test_a_bad_file_is_named(spoil, message):
 
 
 def test_the_header_says_the_format():
-    mt.save(layers.Linear(1, 1), "file")
+    checkpoint.write(Path("file"), {"a": np.float32([1])}, {"b": 2})
     raw = Path("file").read_bytes()
     header = json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])
-    assert header["__metadata__"] == {"format": "minitorch_ut", "format_version": "1"}
+    metadata = header["__metadata__"]
+    assert json.loads(metadata.pop("checksums")) == {
+        "metadata": {"b": zlib.crc32(b"2")},
+        "tensors": {"a": zlib.crc32(b"float32 [1]\0\0\x80\x3f")},
+    }
+    assert metadata == {"format": "minitorch_ut", "format_version": "1", "b": "2"}
+
+
+def test_a_file_without_checksums_opens():
+    arrays = {name: np.asarray(x) for name, x in scrambled(small_gpt()).state_dict().items()}
+    safetensors.numpy.save_file(arrays, "file", {"format": "minitorch_ut", "format_version": "1"})
+    mt.load(model := small_gpt(), "file")
+    assert_same_state(model.state_dict(), arrays)
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: os.symlink(path, path)])
+def test_only_a_file_is_ever_replaced(make):
+    make("kept")
+    before = os.lstat("kept")
+    with pytest.raises(mt.Error, match="cannot write kept: it is not a regular file"):
+        mt.save(small_gpt(), "kept")
+    assert os.lstat("kept")[:2] == before[:2]
 
 
 def test_swapped_arguments():

@@ -1,4 +1,7 @@
 import itertools
+import os
+import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +18,7 @@ BYTES = corpus.Encoder(lambda pieces: np.frombuffer("".join(pieces).encode(), np
 
 
 def read(*names, encoding="utf-8", encoder=BYTES):
-    found = corpus.from_files(text.list_files(map(Path, names)), encoding, encoder)
+    found = corpus.from_files([Path(x) for x in names], encoding, encoder)
     return (found.train.tobytes() + found.held_out.tobytes()).decode()
 
 
@@ -67,10 +70,75 @@ def test_the_last_tenth_is_held_out():
 def test_a_folder_is_its_visible_files_in_order_each_from_a_new_line():
     for name, content in {"b": "2", "a/z": "1\n", "c": "", "d": "3", ".git/x": "no"}.items():
         files.write_text(Path("books", name), content)
-    assert read("books", "books/b") == "1\n2\n3\n2"
+    assert read("books") == "1\n2\n3"
     Path("empty").mkdir()
     with pytest.raises(Error, match="empty holds no files"):
         read("empty")
+
+
+@pytest.mark.parametrize(
+    "again", ["books/a", "books", "books/../books/a", "soft", "hard", "linked", "linked/b"]
+)
+def test_a_file_is_read_once_however_it_is_named(again):
+    for name in "ab":
+        files.write_text(Path("books", name), name)
+    os.symlink("books/a", "soft")
+    os.link("books/a", "hard")
+    os.symlink("books", "linked")
+    with pytest.warns(UserWarning, match="is in --data again; it is read once"):
+        assert read("books", again) == "a\nb"
+
+
+def test_a_folder_leaves_out_what_training_wrote(monkeypatch):
+    monkeypatch.setattr(files, "cache_folder", lambda: Path("books/cache").absolute())
+    files.write_text(Path("books/metrics.jsonl"), "of no run")
+    files.write_text(Path("books/run/notes"), "the user's")
+    before = read("books")
+    for name in ("latest.safetensors", "best.safetensors", "metrics.jsonl", "loss.png"):
+        Path("books/run", name).write_bytes(b"\xff")
+    assert read("books") == before == "of no run\nthe user's"
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda path: os.symlink(".", path), "books/odd is a loop: it leads back to books"),
+        (lambda path: os.symlink("..", path), "books/odd/books is a loop"),
+        (lambda path: os.symlink("odd", path), "cannot read books/odd: Too many levels"),
+        (lambda path: os.symlink("gone", path), "cannot read books/odd: No such file"),
+        (os.mkfifo, "books/odd is a pipe"),
+    ],
+)
+def test_what_is_no_file_in_a_folder_is_named(make, message):
+    files.write_text(Path("books/a"), "a")
+    make("books/odd")
+    with pytest.raises(Error, match=message):
+        read("books")
+
+
+def test_a_pipe_that_is_named_is_read_if_anything_writes_to_it(monkeypatch):
+    os.mkfifo("pipe")
+    for content in ("first", "second"):
+        threading.Thread(target=Path("pipe").write_text, args=[content], daemon=True).start()
+        assert read("pipe") == content
+    monkeypatch.setattr(text, "SECONDS_FOR_A_WRITER", 0)
+    with pytest.raises(Error, match="pipe is a pipe, and nothing was written"):
+        read("pipe")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("whole", ["plain words\n", "съешь ещё этих мягких булок\n"])
+def test_text_full_of_nuls_is_refused(whole, encoding):
+    Path("wide").write_bytes(whole.encode(encoding))
+    with pytest.raises(Error, match=r"wide is not utf-8 text.*NUL.*--encoding"):
+        read("text.txt", "wide")
+    assert read("wide", encoding=encoding) == whole
+
+
+def test_a_stray_nul_is_kept_with_a_warning():
+    Path("stray").write_text(whole := "a" * 200 + "\0")
+    with pytest.warns(UserWarning, match="stray has NUL"):
+        assert read("stray") == whole
 
 
 def test_text_is_tokenized_once_and_again_when_it_changes():
@@ -79,8 +147,23 @@ def test_text_is_tokenized_once_and_again_when_it_changes():
     Path("text.txt").write_text("another text")
     assert read("text.txt") == "another text"
     (cached,) = files.cache_folder().rglob("*.tokens")
-    cached.write_bytes(cached.read_bytes()[:-3])
-    assert read("text.txt") == "another text"
+    whole = cached.read_bytes()
+    for damaged in (whole[:-3], b"", bytes(len(whole)), bytes(4) + whole[4:]):
+        cached.write_bytes(damaged)
+        assert read("text.txt") == "another text"
+        assert cached.read_bytes() == whole
+
+
+@pytest.mark.parametrize("has_temporary_folder", [True, False])
+def test_text_is_read_where_no_cache_can_be_written(has_temporary_folder, monkeypatch):
+    def none_usable():
+        raise FileNotFoundError
+
+    monkeypatch.setattr(files, "cache_folder", lambda: Path("text.txt/cache"))
+    if not has_temporary_folder:
+        monkeypatch.setattr(tempfile, "gettempdir", none_usable)
+    with pytest.warns(UserWarning, match="not cached .*XDG_CACHE_HOME"):
+        assert read("text.txt") == Path("text.txt").read_text()
 
 
 def test_pieces_end_between_words(monkeypatch):

@@ -1,0 +1,66 @@
+"""The files that the paths of `--data` stand for."""
+
+import os
+import stat
+import warnings
+from collections.abc import Hashable, Iterable, Iterator
+from pathlib import Path
+
+from minitorch_ut import files
+from minitorch_ut.core.checkpoint import BEST, LATEST, RUN_FILES
+from minitorch_ut.errors import FileError
+
+
+def list_files(paths: Iterable[Path], keeps_repeats: bool = False) -> list[Path]:
+    """A folder stands for the files beneath it, in order of name. Each file is listed once."""
+    listed = []
+    for path in paths:
+        if not (found := list(_beneath(path, {}))):
+            raise FileError(f"{path} holds no files, apart from hidden ones and those of runs")
+        listed += found
+    return listed if keeps_repeats else _each_once(listed)
+
+
+def _beneath(path: Path, parents: dict[Hashable, Path]) -> Iterator[Path]:
+    with files.explained("read", path):
+        mode = path.stat().st_mode
+        if not stat.S_ISDIR(mode):
+            # A pipe that is named, as by `--data <(zcat text.gz)`, is meant to be read.
+            if parents and not stat.S_ISREG(mode):
+                raise FileError(f"{path} is a pipe, a socket or a device; move it out of --data")
+            yield path
+            return
+        if (identity := _identity(path)) in parents:
+            raise FileError(f"{path} is a loop: it leads back to {parents[identity]}; remove it")
+        children = sorted(x for x in path.iterdir() if not x.name.startswith("."))
+    # What training writes must not become its text, or a run in this folder could not resume.
+    if identity == _identity(files.cache_folder()):
+        return
+    is_run = path / LATEST in children or path / BEST in children
+    for child in children:
+        if not (is_run and child.name in RUN_FILES):
+            yield from _beneath(child, parents | {identity: path})
+
+
+def _each_once(paths: list[Path]) -> list[Path]:
+    """A file that came twice could be both trained on and held out."""
+    firsts: dict[Hashable, Path] = {}
+    repeats = []
+    for path in paths:
+        if (identity := _identity(path)) in firsts:
+            repeats.append(path)
+        firsts.setdefault(identity, path)
+    if repeats:
+        others = f" (and {len(repeats) - 1:,} more)" if repeats[1:] else ""
+        warnings.warn(f"{repeats[0]}{others} is in --data again; it is read once", stacklevel=1)
+    return list(firsts.values())
+
+
+def _identity(path: Path) -> Hashable:
+    """The same through every link and spelling."""
+    try:
+        status = path.stat()
+    except OSError:
+        return path
+    # Some file systems do not number their files.
+    return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
