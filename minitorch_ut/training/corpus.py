@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from minitorch_ut import files
-from minitorch_ut.errors import ArgumentError
+from minitorch_ut.errors import ArgumentError, Error, FileError
 from minitorch_ut.training import sources, stitching, text
 from minitorch_ut.training.stitching import Tokens
 
@@ -89,7 +89,7 @@ def from_files(
         return _with_trailer(stitching.encode_whole(pieces, encoder.tokens_of))
 
     # Nothing tells whether a pipe will give the same text again.
-    if all(path.is_file() for path in paths):
+    if can_read_again := all(path.is_file() for path in paths):
         source = _hash([path.resolve() for path in paths], encoding, encoder.identity)
         name = _hash([_facts(path) for path in paths]) + ("" if version == 1 else f"-{version}")
         cached = files.cache_folder() / "corpora" / source / f"{name}.tokens"
@@ -98,7 +98,7 @@ def from_files(
         except files.WriteError as error:
             cure = "to keep them, set XDG_CACHE_HOME to a folder with room"
             warnings.warn(f"the tokens are not cached ({error}); {cure}", stacklevel=1)
-    return Corpus(_uncached(blocks()), encoder.dtype)
+    return Corpus(_uncached(blocks, can_read_again), encoder.dtype)
 
 
 def _cached(path: Path, blocks: Callable[[], Iterator[bytes]]) -> mmap.mmap:
@@ -114,16 +114,22 @@ def _cached(path: Path, blocks: Callable[[], Iterator[bytes]]) -> mmap.mmap:
         return _mapped(file)
 
 
-def _uncached(blocks: Iterator[bytes]) -> bytes | mmap.mmap:
-    """In a file with no name, which ends with the process; or with no place for one, in memory."""
+def _uncached(blocks: Callable[[], Iterator[bytes]], can_read_again: bool) -> bytes | mmap.mmap:
+    """In a file with no name, which ends with the process; or with no room for one, in memory."""
+    has_begun = False
     try:
-        folder = Path(tempfile.gettempdir())
-    except FileNotFoundError:
-        return b"".join(blocks)
-    with files.explained("write the tokens in", folder), tempfile.TemporaryFile() as file:
-        file.writelines(blocks)
-        file.flush()
-        return _mapped(file)
+        with tempfile.TemporaryFile() as file:
+            has_begun = True
+            file.writelines(blocks())
+            file.flush()
+            return _mapped(file)
+    except Error:
+        raise
+    except OSError as error:
+        if has_begun and not can_read_again:
+            cure = "set TMPDIR to a folder with room"
+            raise FileError(f"cannot keep the tokens of a pipe ({error}); {cure}") from None
+    return b"".join(blocks())
 
 
 def _mapped(file: IO[bytes]) -> mmap.mmap:

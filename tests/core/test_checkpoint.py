@@ -42,6 +42,8 @@ def test_buffers_of_any_dtype_and_no_axes():
             "é": mt.Buffer(value),
             "on": mt.Buffer([bool(value)]),
             "p": mt.Parameter(value),
+            "half": mt.Buffer(mt.tensor([value], "bfloat16")),
+            "none": mt.Buffer(np.zeros((0, 2))),
         }
         return module
 

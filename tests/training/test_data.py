@@ -1,5 +1,6 @@
 import itertools
 import os
+import resource
 import tempfile
 import threading
 from pathlib import Path
@@ -164,6 +165,17 @@ def test_text_is_read_where_no_cache_can_be_written(has_temporary_folder, monkey
         monkeypatch.setattr(tempfile, "gettempdir", none_usable)
     with pytest.warns(UserWarning, match="not cached .*XDG_CACHE_HOME"):
         assert read("text.txt") == Path("text.txt").read_text()
+
+
+def test_text_is_read_when_every_disk_is_full():
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.warns(UserWarning, match="not cached .*File too large"):  # noqa: PT031
+        resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+        try:
+            found = read("text.txt")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert found == Path("text.txt").read_text()
 
 
 def test_pieces_end_between_words(monkeypatch):
