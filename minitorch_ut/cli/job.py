@@ -24,6 +24,7 @@ from minitorch_ut.models.language import initialize_by_fan_in
 from minitorch_ut.models.tokenizers import ByteTokenizer, Tokenizer
 from minitorch_ut.training import corpus, parallel, text
 from minitorch_ut.training.loop import Trainer
+from minitorch_ut.training.notes import check_notes
 from minitorch_ut.training.recipe import Recipe
 
 
@@ -65,6 +66,7 @@ def start(given: dict[str, Any]) -> Job:
 def resume(given: dict[str, Any], path: Path) -> Job:
     notes = pretrained.read_notes(path)
     with _blaming(path):
+        check_notes(notes)
         check_stored(notes["settings"], notes["model"])
         config = pretrained.config_from_record(notes["model"])
         tokenizer = tokenizers.from_record(notes["tokenizer"])

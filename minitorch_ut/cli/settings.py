@@ -172,7 +172,7 @@ def check_stored(stored: dict[str, Any], model: dict[str, Any]) -> None:
         if not (is_left_out or _is_of_kind(values[name], kind)):
             raise ArgumentError(f"settings.{name} cannot be {reprlib.repr(values[name])}")
     sizes = ("arch", "layers", "heads", "width")
-    if any(values[x] != model[x] for x in sizes) or values["context"] > model["context"]:
+    if any(values[x] != model.get(x) for x in sizes) or values["context"] > model["context"]:
         raise ArgumentError("its settings are not those of its model")
     _checked(argparse.Namespace(**values))
 

@@ -14,7 +14,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from minitorch_ut import files
-from minitorch_ut.core import run_notes, tracing
+from minitorch_ut.core import tracing
 from minitorch_ut.core.module import Module
 from minitorch_ut.errors import ArgumentError, DTypeError, FileError
 
@@ -114,8 +114,6 @@ def _contents(file: Any, metadata: dict[str, str], wanted: Callable[[str], bool]
         case _:
             raise ArgumentError("its checksums cannot be read")
     notes = {name: json.loads(text) for name, text in metadata.items()}
-    if "model" in notes:
-        run_notes.check(notes, {name: tuple(file.get_slice(name).get_shape()) for name in names})
     for name in names if any(map(wanted, names)) else ():
         try:
             array = file.get_tensor(name)
