@@ -37,7 +37,7 @@ class CachedDecoder:
     def __init__(self, model: Layer, capacity: int) -> None:
         check_sizes("CachedDecoder", capacity=capacity)
         self.model, self.capacity, self.length = model, capacity, 0
-        members = list(model._members())
+        members = members_of(model)
         self._users = [(name, x) for name, x in members if isinstance(x, CACHING)]
         if not any(isinstance(x, MultiHeadAttention) for _, x in self._users):
             raise ArgumentError(f"{type(model).__name__} has no MultiHeadAttention to cache")

@@ -120,7 +120,7 @@ class Sampler:
 def _decode(
     decoder: CachedDecoder, tokens: list[int], count: int, sampler: Sampler, stop: set[int]
 ) -> Iterator[int]:
-    with decoder.model._in_eval_mode():
+    with in_eval_mode(decoder.model):
         unread = tokens[-decoder.capacity :]
         for _ in range(count):
             for start in range(0, len(unread), PROMPT_CHUNK):

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from minitorch_ut import files
 from minitorch_ut.core import tracing
+from minitorch_ut.core.members import named_tensors_of
 from minitorch_ut.core.module import Module
 from minitorch_ut.errors import ArgumentError, DTypeError, FileError
 

@@ -13,6 +13,7 @@ from minitorch_ut import ops
 from minitorch_ut.core.capture import capture
 from minitorch_ut.core.checkpoint import TRAINING, Checkpoint, is_of_model
 from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.members import named_tensors_of
 from minitorch_ut.core.module import matched_state
 from minitorch_ut.core.ops.dense import accumulate_rows
 from minitorch_ut.core.ops.random import for_this_rank, random_state
