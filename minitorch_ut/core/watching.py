@@ -241,7 +241,7 @@ class Guards:
         )
         # A notebook reloads a method by changing its code in place.
         while isinstance(function, types.FunctionType):
-            if not function.__module__.startswith("minitorch_ut."):
+            if not str(function.__module__).startswith("minitorch_ut."):
                 for part in ("__code__", "__wrapped__"):
                     read = functools.partial(getattr, function, part, None)
                     self.unannounced.append(Guard(label, read))
