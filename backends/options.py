@@ -2,6 +2,18 @@
 
 from typing import NamedTuple
 
+from minitorch_ut.backends.dtypes import FLOAT64, DType
+from minitorch_ut.errors import ArgumentError
+
+ACTIVATIONS = ("relu", "gelu", "gelu_exact", "silu", "sigmoid", "tanh")
+
+
+def known_activation(kind: str) -> str:
+    if kind not in ACTIVATIONS:
+        choices = ", ".join(map(repr, ACTIVATIONS))
+        raise ArgumentError(f"there is no activation {kind!r}; expected one of {choices}")
+    return kind
+
 
 class AttentionOptions(NamedTuple):
     scale: float
@@ -60,6 +72,14 @@ class AdamWOptions(NamedTuple):
     weight_decay: float
     # Adam's decay, which joins the gradient.
     penalty: float
+
+    def within(self, dtype: DType) -> "AdamWOptions":
+        """Also clamps gradients whose squares would overflow, and ruin a moment for good.
+
+        Adam's step does not grow with its gradient, so one so large loses little by that.
+        """
+        largest = 2.0**511 if dtype == FLOAT64 else 2.0**63
+        return self._replace(clip_value=min(self.clip_value, largest))
 
 
 def dropout_threshold(p: float) -> int:

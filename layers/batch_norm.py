@@ -2,7 +2,7 @@
 
 from minitorch_ut import ops
 from minitorch_ut.core.layer import Layer
-from minitorch_ut.core.ops.checks import as_number, check_sizes
+from minitorch_ut.core.ops.checks import as_epsilon, as_flag, as_number, check_sizes
 from minitorch_ut.core.parameter import Buffer, Parameter, grad_buffer
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ShapeError
@@ -23,8 +23,10 @@ class BatchNorm(Layer):
         super().__init__()
         name = type(self).__name__
         check_sizes(name, num_features=num_features)
-        self.num_features, self.eps = num_features, as_number(name, "eps", eps)
+        self.num_features, self.eps = num_features, as_epsilon(name, eps)
         self.momentum = as_number(name, "momentum", momentum, high=1)
+        affine = as_flag(name, "affine", affine)
+        track_running_stats = as_flag(name, "track_running_stats", track_running_stats)
         self.weight = Parameter(ops.ones(num_features)) if affine else None
         self.bias = Parameter(ops.zeros(num_features)) if affine else None
         self.running_mean = Buffer(ops.zeros(num_features)) if track_running_stats else None
@@ -57,7 +59,8 @@ class BatchNorm2d(BatchNorm):
     """Normalises each channel of [batch, num_features, height, width].
 
     Training uses the batch's mean and variance, and moves `running_mean` and `running_var` a share
-    `momentum` of the way to them. Eval mode uses those.
+    `momentum` of the way to them. Eval mode uses those. A batch that holds an infinity or NaN
+    moves neither.
     """
 
     _shapes = ((4, ", height, width"),)

@@ -5,7 +5,7 @@ from typing import Any
 
 from minitorch_ut import ops
 from minitorch_ut.core.layer import Layer
-from minitorch_ut.core.ops.checks import check_sizes
+from minitorch_ut.core.ops.checks import as_flag, check_sizes
 from minitorch_ut.core.ops.windows import as_sizes, check_padding_name
 from minitorch_ut.core.parameter import Parameter, grad_buffer
 from minitorch_ut.core.tensor import Tensor
@@ -32,6 +32,7 @@ class Convolution(Layer):
         super().__init__()
         name, count = type(self).__name__, len(self._axes)
         check_sizes(name, in_channels=in_channels, out_channels=out_channels, groups=groups)
+        bias = as_flag(name, "bias", bias)
         if in_channels % groups or out_channels % groups:
             raise ArgumentError(
                 f"{name}: {groups} groups do not divide both {in_channels} in_channels and "

@@ -2,7 +2,7 @@
 
 from minitorch_ut import ops
 from minitorch_ut.core.layer import Layer
-from minitorch_ut.core.ops.checks import as_number, check_sizes
+from minitorch_ut.core.ops.checks import as_epsilon, as_flag, check_sizes
 from minitorch_ut.core.parameter import Parameter, grad_buffer
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.layers.fusion import Fusion
@@ -16,9 +16,9 @@ class LayerNorm(Layer):
     def __init__(self, width: int, eps: float = 1e-5, bias: bool = True) -> None:
         super().__init__()
         check_sizes("LayerNorm", width=width)
-        self.eps = as_number("LayerNorm", "eps", eps)
+        self.eps = as_epsilon("LayerNorm", eps)
         self.weight = Parameter(ops.ones(width))
-        self.bias = Parameter(ops.zeros(width)) if bias else None
+        self.bias = Parameter(ops.zeros(width)) if as_flag("LayerNorm", "bias", bias) else None
 
     def forward(self, x: Tensor) -> Tensor:
         y, saved = ops.layer_norm(x, self.weight, self.bias, self.eps)
@@ -44,7 +44,7 @@ class RMSNorm(Layer):
     def __init__(self, width: int, eps: float = 1e-5) -> None:
         super().__init__()
         check_sizes("RMSNorm", width=width)
-        self.eps = as_number("RMSNorm", "eps", eps)
+        self.eps = as_epsilon("RMSNorm", eps)
         self.weight = Parameter(ops.ones(width))
 
     def forward(self, x: Tensor) -> Tensor:

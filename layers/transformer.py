@@ -3,6 +3,7 @@
 from typing import Any
 
 from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.ops.checks import as_flag
 from minitorch_ut.core.ops.dense import check_activation
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.layers.attention import MultiHeadAttention
@@ -40,6 +41,8 @@ class TransformerEncoderLayer(Sequential):
         causal: bool = False,
     ) -> None:
         check_activation(type(self).__name__, activation)
+        for flag, value in (("norm_first", norm_first), ("bias", bias), ("causal", causal)):
+            as_flag(type(self).__name__, flag, value)
         parts: dict[str, dict[str, Layer]] = {
             "attention": {"heads": MultiHeadAttention(d_model, nhead, causal, dropout, bias)},
             "mlp": {

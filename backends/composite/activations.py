@@ -4,20 +4,26 @@ import math
 
 from minitorch_ut.backends.composite.base import Arrays, Copies, coarse
 from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.options import known_activation
 
 GELU_SCALE = math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715
+# Past this, every gate is exactly 0 or 1. Inputs are clamped to it where they multiply a gate or
+# its slope, since a product that has overflowed, times 0, is NaN.
+SATURATED = 1000.0
 
 
 class ActivationOps(Copies):
     @coarse
     def activation(self, x: Array, kind: str) -> Array:
         """`kind` is "relu", "tanh", "sigmoid", or one that is `x` times a gate."""
-        wide = self.widen(x)
+        wide, kind = self.widen(x), known_activation(kind)
         if kind in ("relu", "tanh"):
             y = self.xp.maximum(wide, 0) if kind == "relu" else self.xp.tanh(wide)
+        elif kind == "sigmoid":
+            y = self._gate(wide, kind)
         else:
-            y = self._gate(wide, kind) * (1 if kind == "sigmoid" else wide)
+            y = self._gate(wide, kind) * self.xp.maximum(wide, -SATURATED)
         return self.cast(y, self.dtype_of(x))
 
     @coarse
@@ -25,7 +31,8 @@ class ActivationOps(Copies):
         self, grad: Array, x: Array, kind: str, bias_grad: Array | None
     ) -> Arrays:
         """The gradient of the 2-D input `x`, which is also summed into `bias_grad`."""
-        xp, g, wide = self.xp, self.widen(grad), self.widen(x)
+        xp, g, kind = self.xp, self.widen(grad), known_activation(kind)
+        wide = xp.clip(self.widen(x), -SATURATED, SATURATED)
         if kind == "relu":
             dx = xp.where(wide <= 0, xp.zeros_like(g), g)
         elif kind == "tanh":
@@ -38,7 +45,7 @@ class ActivationOps(Copies):
             elif kind == "gelu_exact":
                 slope = xp.exp(-0.5 * wide * wide) / math.sqrt(2 * math.pi)
             dx = g * (slope if kind == "sigmoid" else gate + wide * slope)
-        summed = None if bias_grad is None else bias_grad + dx.sum(0)
+        summed = None if bias_grad is None else bias_grad + self._sum(dx, 0)[0]
         return self.cast(dx, self.dtype_of(x)), summed
 
     def _gate(self, x: Array, kind: str) -> Array:
@@ -58,9 +65,10 @@ class ActivationOps(Copies):
     @coarse
     def swiglu_backward(self, grad: Array, x: Array) -> Array:
         g, (gate, value, opened) = self.widen(grad), self._swiglu_parts(x)
-        halves = [g * value * opened * (1 + gate * (1 - opened)), g * gate * opened]
-        return self.concatenate(halves, 1, self.dtype_of(x))
+        slope = opened * (1 + self.xp.minimum(gate, SATURATED) * (1 - opened))
+        return self.concatenate([g * slope * value, g * (gate * opened)], 1, self.dtype_of(x))
 
     def _swiglu_parts(self, x: Array) -> tuple[Array, Array, Array]:
         wide, half = self.widen(x), x.shape[1] // 2
-        return wide[:, :half], wide[:, half:], self._gate(wide[:, :half], "silu")
+        gate = self.xp.maximum(wide[:, :half], -SATURATED)
+        return gate, wide[:, half:], self._gate(gate, "silu")

@@ -29,7 +29,7 @@ class AttentionOps(RandomOps):
         peak = scores.max(-1, keepdims=True)
         weights = xp.exp(scores - xp.where(peak == -math.inf, xp.zeros_like(peak), peak))
         # A row that sees anything sums to at least 1, its peak's term.
-        return self.cast(weights / xp.maximum(self._row_sums(weights), 1), dtype)
+        return self.cast(weights / xp.maximum(self._sum(weights, -1), 1), dtype)
 
     def _visible(self, shape: Shape, allow: Array | None, causal: bool) -> Array | None:
         """`allow` and the causal mask as one, which anchors at the last query and key."""
@@ -42,7 +42,7 @@ class AttentionOps(RandomOps):
     @coarse
     def softmax_backward(self, grad: Array, y: Array, scale: float) -> Array:
         g, weights = self.widen(grad), self.widen(y)
-        dx = (g - (g * weights).sum(-1, keepdims=True)) * weights * scale
+        dx = (g - self._sum(g * weights, -1)) * weights * scale
         return self.cast(dx, self.dtype_of(y))
 
     @coarse

@@ -1,5 +1,6 @@
 """Copies and casts, which every family builds on."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -49,5 +50,22 @@ class Copies(Primitives):
             start += part.shape[axis]
         return joined
 
-    def _row_sums(self, x: Array) -> Array:
-        return self.reduce("sum", x, (x.ndim - 1,), self.dtype_of(x))
+    def _sum(self, x: Array, axis: int) -> Array:
+        """Keeps the axis. An array's own `sum` would lose the precision of a long one."""
+        return self.reduce("sum", x, (axis % x.ndim,), arithmetic_dtype(self.dtype_of(x)))
+
+    def _total(self, x: Array) -> Array:
+        return self._sum(x.reshape(x.size), 0).reshape(())
+
+    def _mean(self, x: Array, axis: int) -> Array:
+        return self._sum(x, axis) / x.shape[axis]
+
+    def _centre(self, x: Array, axis: int) -> Array:
+        """The mean, corrected for its own rounding, which a small spread around it would show."""
+        rough = self._mean(x, axis)
+        return rough + self._mean(x - rough, axis)
+
+    def _mean_square(self, x: Array, axis: int) -> Array:
+        """NaN if it overflows: dividing by infinity would quietly give zeros."""
+        square = self._mean(x * x, axis)
+        return self.xp.where(square == math.inf, square - square, square)

@@ -9,12 +9,19 @@ class BatchNormOps(Copies):
     def batch_moments(
         self, x: Array, running_mean: Array | None, running_var: Array | None, momentum: float
     ) -> Arrays:
-        """Updates the running pair, whose variance has Bessel's correction."""
-        wide = self.widen(x)
-        mean = self._column_sums(wide) / len(x)
-        variance = self._column_sums((wide - mean) * (wide - mean)) / len(x)
-        pairs = (running_mean, mean[0]), (running_var, variance[0] * (len(x) / (len(x) - 1)))
-        moved = (None if old is None else old + momentum * (new - old) for old, new in pairs)
+        """Updates the running pair, whose variance has Bessel's correction.
+
+        If any channel's moments are not finite, the step will be skipped, so no channel moves.
+        """
+        xp, wide = self.xp, self.widen(x)
+        mean = self._centre(wide, 0)
+        variance = self._mean_square(wide - mean, 0)
+        unbiased = variance[0] * (len(x) / (len(x) - 1))
+        is_finite = xp.isfinite(unbiased).all()
+        moved = (
+            None if old is None else xp.where(is_finite, old + momentum * (new - old), old)
+            for old, new in ((running_mean, mean[0]), (running_var, unbiased))
+        )
         return self.concatenate([mean, variance], 0, self.dtype_of(wide)), *moved
 
     @coarse
@@ -32,12 +39,8 @@ class BatchNormOps(Copies):
         """
         g, inverse = self.widen(grad), 1 / self.xp.sqrt(moments[1] + eps)
         normal = (self.widen(x) - moments[0]) * inverse
-        sums = [self._column_sums(g), self._column_sums(g * normal)]
+        sums = [self._sum(g, 0), self._sum(g * normal, 0)]
         if of_batch:
             g = g - (sums[0] + normal * sums[1]) / len(x)
         dx = self.cast(g * inverse * self.widen(weight), self.dtype_of(x))
         return dx, self.concatenate(sums, 0, self.dtype_of(moments))
-
-    def _column_sums(self, x: Array) -> Array:
-        """As sums of rows, which every back end keeps precise however long they are."""
-        return self._row_sums(self.widen(x.T)).T

@@ -40,4 +40,4 @@ class DenseOps(ActivationOps):
     @coarse
     def accumulate_rows(self, total: Array, rows: Array) -> Array | None:
         """Update `total += rows.sum(0)`: a bias's gradient."""
-        return total + self.widen(rows).sum(0)
+        return total + self._sum(rows, 0)[0]

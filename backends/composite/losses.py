@@ -25,13 +25,12 @@ class LossOps(Copies):
         valid = self.gather(self.full((len(classes), 1), 1, FLOAT32), labels, "target")
         is_target, zeros = classes == labels[:, None], xp.zeros_like(wide)
         shifted = wide - wide.max(-1, keepdims=True)
-        log_p = (shifted - xp.log(self._row_sums(xp.exp(shifted)))) * valid
+        log_p = (shifted - xp.log(self._sum(xp.exp(shifted), 1))) * valid
         if denominator is None:
             denominator = xp.maximum(counted.sum(), 1)
         share = 1 / self.cast(denominator, self.dtype_of(wide))
         wanted = is_target.astype(wide.dtype) * (1 - smoothing) + smoothing / len(classes)
-        losses = self._row_sums(xp.where(counted & (wanted > 0), -wanted * log_p, zeros))
-        loss = losses.sum() * share
+        loss = self._total(xp.where(counted & (wanted > 0), -wanted * log_p, zeros)) * share
         grad = xp.where(counted, (xp.exp(log_p) - wanted) * share, zeros)
         return self.cast(loss, self.dtype_of(wide)), self.cast(grad, self.dtype_of(logits))
 
@@ -46,5 +45,5 @@ class LossOps(Copies):
         wide = self.widen(x)
         dtype, count = self.dtype_of(wide), max(x.size, 1) if denominator is None else denominator
         error = wide - self.cast(y, dtype)
-        loss = self._row_sums((error * error).reshape(x.size))[0] / count
+        loss = self._total(error * error) / count
         return self.cast(loss, dtype), self.cast(error * (2 / count), self.dtype_of(x))

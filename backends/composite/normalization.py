@@ -11,9 +11,9 @@ class NormalizationOps(Copies):
     ) -> Arrays:
         """Normalised rows, and each row's mean and inverse deviation as [rows, 2]."""
         wide = self.widen(x)
-        mean = wide.mean(-1, keepdims=True) if centres else self.xp.zeros_like(wide[:, :1])
+        mean = self._centre(wide, 1) if centres else self.xp.zeros_like(wide[:, :1])
         centred = wide - mean
-        inverse = 1 / self.xp.sqrt((centred * centred).mean(-1, keepdims=True) + eps)
+        inverse = 1 / self.xp.sqrt(self._mean_square(centred, 1) + eps)
         y = centred * inverse * self.widen(weight)
         if bias is not None:
             y = y + self.widen(bias)
@@ -36,13 +36,13 @@ class NormalizationOps(Copies):
         g, inverse = self.widen(grad), stats[:, 1:]
         normal = (self.widen(x) - stats[:, :1]) * inverse
         scaled = g * self.widen(weight)
-        along_normal = normal * (scaled * normal).mean(-1, keepdims=True)
-        along_mean = scaled.mean(-1, keepdims=True) if centres else 0
+        along_normal = normal * self._mean(scaled * normal, 1)
+        along_mean = self._mean(scaled, 1) if centres else 0
         dx = (scaled - along_mean - along_normal) * inverse
         if residual_grad is not None:
             dx = dx + self.widen(residual_grad)
         return (
             self.cast(dx, self.dtype_of(x)),
-            None if weight_grad is None else weight_grad + (g * normal).sum(0),
-            None if bias_grad is None else bias_grad + g.sum(0),
+            None if weight_grad is None else weight_grad + self._sum(g * normal, 0)[0],
+            None if bias_grad is None else bias_grad + self._sum(g, 0)[0],
         )

@@ -4,6 +4,7 @@ import math
 
 from minitorch_ut.backends.composite.base import Arrays, Copies, coarse
 from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.dtypes import FLOAT64
 from minitorch_ut.backends.layout import Shape
 from minitorch_ut.backends.options import (
     AdamWOptions,
@@ -19,10 +20,19 @@ class OptimizerOps(Copies):
         `active` is 1 for each parameter that is trained, and 0 for the others and the skips.
         """
         xp = self.xp
-        norm = xp.sqrt(sum((grad * grad).sum() for grad in grads))
+        norm = self._norm(grads)
         skip = (xp.arange(len(counts)) == len(counts) - 1).astype(counts.dtype)
         counts = counts + xp.where(xp.isfinite(norm), active, skip)
         return self.cast(norm, self.dtype_of(norm)), counts
+
+    def _norm(self, grads: list[Array]) -> Array:
+        """Squares overflow long before a norm does, so they are also summed scaled down."""
+        shrink = 2.0**-640 if self.dtype_of(grads[0]) == FLOAT64 else 2.0**-80
+        plain, shrunk = (
+            self.xp.sqrt(sum(self._total(self.xp.square(x)) for x in parts))
+            for parts in (grads, (grad * shrink for grad in grads))
+        )
+        return self.xp.where(plain == math.inf, shrunk / shrink, plain)
 
     @coarse
     def sgd(
@@ -70,7 +80,7 @@ class OptimizerOps(Copies):
         ):
             dtype = self.dtype_of(weight)
             step, rate = self.cast(counts[position], dtype), self.cast(lr, dtype) * options.lr_scale
-            grad = self._clipped(grad, norm, options) + options.penalty * weight
+            grad = self._clipped(grad, norm, options.within(dtype)) + options.penalty * weight
             mean = self._unless_skipped(norm, beta1 * mean + (1 - beta1) * grad, mean)
             square = self._unless_skipped(norm, beta2 * square + (1 - beta2) * grad * grad, square)
             deviation = xp.sqrt(square / self._unbias(beta2, step)) + options.eps

@@ -101,7 +101,7 @@ class WindowOps(DenseOps):
             return self.empty(shape, self.dtype_of(x)), self.empty(shape, INT32)
         patches, dtype = self._unfold(wide, window, -math.inf if takes_max else 0), self.dtype_of(x)
         if not takes_max:
-            return self.cast(patches.sum(1).reshape(shape) / window.taps, dtype), None
+            return self.cast(self._mean(patches, 1).reshape(shape), dtype), None
         taps = self.cast(self.reduce("argmax", patches, (1,), INT64), INT32)
         return self.reduce("max", patches, (1,), dtype).reshape(shape), taps.reshape(shape)
 

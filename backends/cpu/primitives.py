@@ -18,6 +18,7 @@ from minitorch_ut.backends.contract import Array, Replay, Scalar
 from minitorch_ut.backends.cpu import dlpack
 from minitorch_ut.backends.cpu.graphs import Graph
 from minitorch_ut.backends.cpu.memory import Pool, Window
+from minitorch_ut.backends.cpu.reductions import reduce_into
 from minitorch_ut.backends.dtypes import FLOAT32, DType, arithmetic_dtype
 from minitorch_ut.backends.layout import Layout, Shape, packed
 from minitorch_ut.backends.program import Program
@@ -43,11 +44,6 @@ def _elementwise(out: Array, op: str, operands: Sequence[Array | Scalar], dtype:
         function = getattr(library, "expit" if op == "sigmoid" else op)
         signature = (arithmetic_dtype(dtype),) * len(operands) + (None,)
         function(*operands, out=out, signature=signature, casting="unsafe")
-
-
-def _reduce(out: Array, op: str, x: Array, axes: Shape) -> None:
-    options = {"dtype": out.dtype} if op == "sum" else {}
-    getattr(x, op)(axes[0] if op.startswith("arg") else axes, out=out, keepdims=True, **options)
 
 
 def _draw(out: Array, distribution: str, key: Array) -> None:
@@ -148,7 +144,7 @@ class NumpyBackend(StridedBackend):
         x = self.widen(x) if arithmetic_dtype(x.dtype) != x.dtype else x
         shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
         out = self.empty(shape, arithmetic_dtype(dtype))
-        self.launch(_reduce, out, op, x, axes)
+        self.launch(reduce_into, out, op, x, axes)
         return self.cast(out, dtype)
 
     def matmul(self, a: Array, b: Array, dtype: DType) -> Array:

@@ -106,7 +106,9 @@ class MetalBackend(MlxBackend):
         except (RuntimeError, ValueError) as error:
             return f"failed to compile ({' '.join(str(error).split())[:300]})"
         for own, wanted in zip(found, expected, strict=True):
-            if not np.abs(own - wanted).max() <= TOLERANCES[dtype] * np.abs(wanted).max():
+            # Not by the largest, or a gradient's small elements could all be wrong.
+            sizes = np.maximum(np.abs(wanted), 4 * np.median(np.abs(wanted)))
+            if not (np.abs(own - wanted) <= TOLERANCES[dtype] * sizes).all():
                 return "does not match its unfused twin"
         return None
 
@@ -140,7 +142,7 @@ class MetalBackend(MlxBackend):
         inputs = x, grad, weight, stats, residual, *flags
         outputs = (x.shape, x.dtype), ((groups, 2, len(weight)), mx.float32)
         dx, partials = self.launch("layer_norm_backward", inputs, outputs, groups)
-        pairs = zip((weight_grad, bias_grad), partials.sum(0), strict=True)
+        pairs = zip((weight_grad, bias_grad), self._sum(partials, 0)[0], strict=True)
         return dx, *(None if total is None else total + sums for total, sums in pairs)
 
     @checked(_cross_entropy_probe)
@@ -167,4 +169,4 @@ class MetalBackend(MlxBackend):
         inputs = logits, labels, ones / (ones * count)
         outputs = (targets.shape, mx.float32), (logits.shape, logits.dtype)
         losses, grad = self.launch("cross_entropy", inputs, outputs, len(logits))
-        return losses.sum(), grad
+        return self._total(losses), grad

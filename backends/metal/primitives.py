@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minitorch_ut.backends.composite import Backend
+from minitorch_ut.backends.composite.sums import RUN, sum_in_runs
 from minitorch_ut.backends.contract import Array, Replay, Scalar
 from minitorch_ut.backends.cpu.memory import memory_limit
 from minitorch_ut.backends.dtypes import (
@@ -45,9 +46,8 @@ DTYPES = {own: dtype for dtype, own in MLX_TYPES.items()}
 MAX_ELEMENTS = 2**31 - 1
 # How many ids a deterministic scatter turns into a one-hot matrix at a time.
 ONE_HOT_IDS = 1024
-# MLX may add a row up one term at a time, which loses the small ones of a long softmax.
-# The same goes for a matmul along a vocabulary.
-LONGEST_RUNNING_SUM, LONGEST_RUNNING_PRODUCT = 1024, 8192
+# MLX may add a matmul's products up one at a time, which loses the small ones along a vocabulary.
+LONGEST_RUNNING_PRODUCT = 8192
 
 # The element-wise ops that MLX lacks, names differently, or does not pass NaN through.
 FUNCTIONS: dict[str, Callable[..., Array]] = {
@@ -158,7 +158,9 @@ class MlxBackend(Backend):
         with allocating():
             if values.dtype == BFLOAT16:
                 return mx.array(values.astype(FLOAT32, order="C")).astype(own)
-            return mx.array(np.asarray(values, order="C"), own)
+            # MLX refuses a negative stride, even where NumPy counts the array as packed.
+            is_packed = values.flags.c_contiguous and min(values.strides, default=0) >= 0
+            return mx.array(values if is_packed else values.copy("C"), own)
 
     def download(self, x: Array) -> NDArray[Any]:
         self.submit([wide := self.widen(x)])
@@ -213,10 +215,8 @@ class MlxBackend(Backend):
             return self.copy(x, dtype)
         # Metal would add bfloat16 values up in bfloat16.
         x = self.cast(x, arithmetic_dtype(dtype if op == "sum" else self.dtype_of(x)))
-        if op == "sum" and axes == (x.ndim - 1,) and x.shape[-1] > LONGEST_RUNNING_SUM:
-            x = mx.pad(x, [(0, 0)] * axes[0] + [(0, -x.shape[-1] % LONGEST_RUNNING_SUM)])
-            runs = x.shape[-1] // LONGEST_RUNNING_SUM, LONGEST_RUNNING_SUM
-            x = mx.unflatten(x, -1, runs).sum(-1)
+        if op == "sum":
+            return sum_in_runs(x, axes).astype(mlx_type(dtype))
         result = getattr(mx, op)(x, axes[0] if op.startswith("arg") else axes, keepdims=True)
         return result.astype(mlx_type(dtype))
 
@@ -230,6 +230,15 @@ class MlxBackend(Backend):
 
     def _stable_order(self, x: Array) -> Array:
         return mx.argsort(x, 1).astype(mx.int64)
+
+    def _running_sums(self, x: Array) -> Array:
+        """With no float64: those within each run, plus the total of the runs before it."""
+        (rows, width), runs = x.shape, -(-x.shape[1] // RUN)
+        if runs <= 1:
+            return mx.cumsum(x, 1)
+        within = mx.cumsum(mx.pad(x, [(0, 0), (0, -width % RUN)]).reshape(rows, runs, RUN), 2)
+        before = mx.pad(self._running_sums(within[:, :-1, -1]), [(0, 0), (1, 0)])
+        return (within + before[:, :, None]).reshape(rows, runs * RUN)[:, :width]
 
     def gather(self, table: Array, ids: Array, what: str) -> Array:
         valid = self.check_range(ids, len(table), what)

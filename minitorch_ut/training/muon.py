@@ -22,6 +22,9 @@ from minitorch_ut.training.optimizers import run_sgd
 # Of the quintic that pushes singular values towards 1.
 COEFFICIENTS = 3.4445, -4.7750, 2.0315
 SMALLEST_NORM = 1e-7
+# Gradients are always clipped to this, so that the squares of their momentum cannot overflow. A
+# step does not depend on their size.
+LARGEST_NORM = 1e16
 # The rate's factor, from a matrix's inputs and outputs.
 ADJUSTMENTS = {
     "original": lambda inputs, outputs: math.sqrt(max(1, outputs / inputs)),
@@ -103,7 +106,7 @@ class Muon(Optimizer):
         directions, minus_one = _zeros(len(positions), masters[0]), ops.full_like(self._rate, -1)
         momentum = SgdOptions(
             1.0,
-            options.clip_norm,
+            min(options.clip_norm, LARGEST_NORM),
             options.clip_value,
             options.momentum,
             0.0,

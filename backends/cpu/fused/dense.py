@@ -14,6 +14,7 @@ from minitorch_ut.backends.cpu.fused.base import (
 from minitorch_ut.backends.cpu.primitives import check_range
 from minitorch_ut.backends.dtypes import FLOAT32, INT64, DType
 from minitorch_ut.backends.layout import leading_dimension
+from minitorch_ut.backends.options import known_activation
 
 
 def _is_matrix(x: Array) -> bool:
@@ -90,9 +91,8 @@ class DenseOps(FusedOps):
     def activation(self, x: Array, kind: str) -> Array:
         """float32"""
         y, family = self.empty(x.shape, FLOAT32), self.kernels.activations
-        self.launch(
-            family.forward, self._flat(y), self._flat(x), family.KINDS[kind], self._workers(x)
-        )
+        code = family.KINDS[known_activation(kind)]
+        self.launch(family.forward, self._flat(y), self._flat(x), code, self._workers(x))
         return y
 
     @fused(lambda grad, x, kind, sums: all_float32(x) and writable_in_place(sums))
@@ -107,7 +107,7 @@ class DenseOps(FusedOps):
             dx,
             self.pack(grad),
             self.pack(x),
-            family.KINDS[kind],
+            family.KINDS[known_activation(kind)],
             sums,
             self._workers(x),
         )

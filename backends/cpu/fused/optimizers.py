@@ -69,7 +69,7 @@ class OptimizerOps(FusedOps):
     ) -> Arrays:
         """float32 masters"""
         table = _table(grads, weights, means, squares)
-        scalars = lr.reshape(1), norm.reshape(1), tuple(options)
+        scalars = lr.reshape(1), norm.reshape(1), tuple(options.within(FLOAT32))
         args = table, counts, np.array(positions), *scalars, self._table_workers(table)
         self.launch(self.kernels.optimizers.adamw, *args)
         return self._round_only(weights, rounded, 5)

@@ -15,6 +15,7 @@ from minitorch_ut.backends.cpu.kernels.jit import Floats, Integers, inline, seri
 from minitorch_ut.backends.cpu.kernels.scalar import NEGATIVE_INFINITY, ONE, ZERO, exp
 
 BLOCK = 64
+LOWEST = np.finfo(f32).min
 HEADS = "f4[:, :, :, :], "
 OPTIONS = "b1[:, :, :, :], f4, b1, Tuple((i8[::1], i8, f4)), f4[:, :, :, ::1]"
 # The key (empty for no dropout), the threshold and the scale.
@@ -41,7 +42,7 @@ def _weigh(
                 if not allow[query, key]:
                     weights[key, query] = NEGATIVE_INFINITY
     # Finite, so that a query that sees no key makes no NaN.
-    peak[:], total[:] = f32(-3.4e38), ZERO
+    peak[:], total[:] = LOWEST, ZERO
     for key in range(len(weights)):
         row, first, end = weights[key], np.int32(key - last), np.int32(len(q))
         for i in range(BLOCK):

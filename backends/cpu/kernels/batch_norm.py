@@ -55,8 +55,11 @@ def moments(
     # Measured from the first row, so that a large mean does not swamp the spread.
     shift, square = _shared_sums(x, x[0], x, x[0], workers).sum(0) / len(x)
     out[0], out[1] = x[0] + shift, np.maximum(square - shift * shift, 0)
-    for running, new in ((mean, out[0]), (var, out[1] * (len(x) / (len(x) - 1)))):
-        if running is not None:
+    # Dividing by infinity would quietly give zeros.
+    out[1, np.isinf(out[1])] = np.nan
+    unbiased = out[1] * (len(x) / (len(x) - 1))
+    for running, new in ((mean, out[0]), (var, unbiased)):
+        if running is not None and np.isfinite(unbiased).all():
             running += momentum * (new - running)
 
 

@@ -6,14 +6,7 @@ from numpy import float32 as f32
 
 from minitorch_ut.backends.cpu.kernels.jit import Floats, Integers, parallel, serial
 from minitorch_ut.backends.cpu.kernels.softmax import exponentiate
-
-
-@serial
-def _mean(row: Floats) -> float:
-    total = 0.0
-    for i in range(len(row)):
-        total += float(row[i])
-    return total / len(row)
+from minitorch_ut.backends.cpu.kernels.sums import row_mean
 
 
 @serial
@@ -40,7 +33,7 @@ def cross_entropy(
             continue
         chosen = np.float64(row[target])
         if smoothing:
-            chosen += smoothing * (_mean(row) - chosen)
+            chosen += smoothing * (row_mean(row) - chosen)
         peak, total = exponentiate(row)
         losses[index] = np.log(np.float64(total)) - (chosen - peak)
         scale, spread = share / total, share * smoothing / f32(len(row))

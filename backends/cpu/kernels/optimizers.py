@@ -12,12 +12,11 @@ from numpy import float32 as f32
 
 from minitorch_ut.backends.cpu.kernels.jit import Floats, Integers, inline, parallel, serial, share
 from minitorch_ut.backends.cpu.kernels.scalar import ZERO, floats_at
+from minitorch_ut.backends.cpu.kernels.sums import square_sum
 
 GRAD, WEIGHT, MEAN, SQUARE = range(1, 5)
 # Moments below this are flushed to zero: arithmetic on subnormal floats is many times slower.
 SMALLEST = f32(1e-36)
-# Squares are summed in float32 this many at a time, and those sums in float64.
-RUN = 4096
 
 
 @inline
@@ -31,12 +30,7 @@ def _part(row: Integers, column: int, worker: int, workers: int) -> Floats:
 def _square_sum(table: Integers, worker: int, workers: int) -> float:
     total = 0.0
     for row in table:
-        grad = _part(row, GRAD, worker, workers)
-        for start in range(0, len(grad), RUN):
-            run, subtotal = grad[start : start + RUN], ZERO
-            for i in range(len(run)):
-                subtotal += run[i] * run[i]
-            total += float(subtotal)
+        total += square_sum(_part(row, GRAD, worker, workers), ZERO)
     return total
 
 
@@ -50,7 +44,7 @@ def begin_step(
     total = 0.0
     for worker in range(workers):
         total += partials[worker]
-    norm[0] = np.sqrt(f32(total))
+    norm[0] = np.sqrt(total)
     for i in range(len(counts)):
         counts[i] += active[i] if np.isfinite(norm[0]) else i == len(counts) - 1
 

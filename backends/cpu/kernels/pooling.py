@@ -12,22 +12,33 @@ from minitorch_ut.backends.cpu.kernels.windows import KERNEL, as_pairs, corner, 
 
 
 @serial
-def _forward(y: Floats, taps: Integers, x: Floats, window: Any, part: Any) -> None:
+def _average(y: Floats, x: Floats, window: Any, part: Any) -> None:
+    """A window may be a whole image, so its sums are float64."""
+    (height, width), sums = window[KERNEL], np.zeros(y.shape[1])
+    weight = 1 / (height * width)
+    for place in range(part[0], part[1]):
+        start = corner(place, window)
+        for down in range(height):
+            for across in range(width):
+                under = pixel(x, start, down, across, window, (0, len(sums)))
+                for i in range(len(under)):
+                    sums[i] += under[i]
+        for i in range(len(sums)):
+            y[place, i], sums[i] = sums[i] * weight, 0
+
+
+@serial
+def _maximum(y: Floats, taps: Integers, x: Floats, window: Any, part: Any) -> None:
     (height, width), channels = window[KERNEL], y.shape[1]
-    weight = f32(1 / (height * width))
     for place in range(part[0], part[1]):
         start = corner(place, window)
         for i in range(channels):
-            y[place, i] = f32(-np.inf) if len(taps) else ZERO
-        for i in range(taps.shape[1]):
+            y[place, i] = f32(-np.inf)
+        for i in range(channels):
             taps[place, i] = 0
         for down in range(height):
             for across in range(width):
                 under = pixel(x, start, down, across, window, (0, channels))
-                if not len(taps):
-                    for i in range(len(under)):
-                        y[place, i] += under[i] * weight
-                    continue
                 for i in range(len(under)):
                     new, best, tap = under[i], y[place, i], taps[place, i]
                     wins = (new > best) | ((new != new) & (best == best))
@@ -38,7 +49,10 @@ def _forward(y: Floats, taps: Integers, x: Floats, window: Any, part: Any) -> No
 @parallel
 def forward(y: Floats, taps: Integers, x: Floats, window: Integers, workers: int) -> None:
     for worker in prange(workers):
-        _forward(y, taps, x, as_pairs(window), share(len(y), worker, workers))
+        if len(taps):
+            _maximum(y, taps, x, as_pairs(window), share(len(y), worker, workers))
+        else:
+            _average(y, x, as_pairs(window), share(len(y), worker, workers))
 
 
 @serial

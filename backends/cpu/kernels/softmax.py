@@ -1,21 +1,37 @@
 """Softmax over rows, for its own layer and for the loss."""
 
+import numpy as np
 from numba import prange
 from numpy import float32 as f32
 
 from minitorch_ut.backends.cpu.kernels.jit import Floats, inline, parallel
 from minitorch_ut.backends.cpu.kernels.scalar import NEGATIVE_INFINITY, ONE, ZERO, exp, row_max
+from minitorch_ut.backends.cpu.kernels.sums import ROW_RUN
 
 
 @inline
 def exponentiate(row: Floats) -> tuple[f32, f32]:
     """Replaces `row` by `exp(row - peak)`, and gives the peak and the sum."""
     peak = row_max(row)
-    shift, total = ZERO if peak == NEGATIVE_INFINITY else peak, ZERO
-    for i in range(len(row)):
-        row[i] = exp(row[i] - shift)
-        total += row[i]
-    return peak, total
+    shift, total = ZERO if peak == NEGATIVE_INFINITY else peak, 0.0
+    for start in range(0, len(row), ROW_RUN):
+        run, subtotal = row[start : start + ROW_RUN], ZERO
+        for i in range(len(run)):
+            run[i] = exp(run[i] - shift)
+            subtotal += run[i]
+        total += np.float64(subtotal)
+    return peak, f32(total)
+
+
+@inline
+def _dot(a: Floats, b: Floats) -> f32:
+    total = 0.0
+    for start in range(0, len(a), ROW_RUN):
+        left, right, subtotal = a[start : start + ROW_RUN], b[start:], ZERO
+        for i in range(len(left)):
+            subtotal += left[i] * right[i]
+        total += np.float64(subtotal)
+    return f32(total)
 
 
 @parallel
@@ -33,8 +49,6 @@ def forward(y: Floats, x: Floats, scale: f32) -> None:
 @parallel
 def backward(dx: Floats, grad: Floats, y: Floats, scale: f32) -> None:
     for row in prange(len(y)):
-        dot = ZERO
-        for i in range(y.shape[1]):
-            dot += grad[row, i] * y[row, i]
+        dot = _dot(grad[row], y[row])
         for i in range(y.shape[1]):
             dx[row, i] = (grad[row, i] - dot) * y[row, i] * scale

@@ -7,15 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from minitorch_ut.backends.composite.sums import RUN, sum_in_runs
 from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.cuda.cudnn_graphs import Cudnn
 from minitorch_ut.backends.cuda.launch import WIDEST_ACCESS_BYTES, address, blocks_for, pack_size
 from minitorch_ut.backends.cuda.primitives import CupyBackend
-from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32
+from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, FLOATS, DType, arithmetic_dtype
+from minitorch_ut.backends.layout import Shape
 from minitorch_ut.backends.settings import settings
 
 # Threads along each side of a block that sums columns: `TILE` of columns.cuh.
 TILE = 16
+# CuPy shares a sum this long among at least 16 threads.
+SHARED_RUN = 16 * RUN
 
 
 def has_kernel(*arrays: Array) -> bool:
@@ -37,6 +41,12 @@ class FusedOps(CupyBackend):
 
     def versions(self) -> dict[str, str]:
         return super().versions() | {"cuDNN": self.cudnn.version}
+
+    def reduce(self, op: str, x: Array, axes: Shape, dtype: DType) -> Array:
+        if op != "sum" or not axes or dtype not in FLOATS:
+            return super().reduce(op, x, axes, dtype)
+        wide = self.cast(x, arithmetic_dtype(dtype))
+        return self.cast(sum_in_runs(wide, axes, SHARED_RUN), dtype)
 
     def pack_optional(self, x: Array | None) -> Array | None:
         return None if x is None else self.pack(x)

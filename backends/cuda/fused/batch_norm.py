@@ -3,7 +3,7 @@
 from minitorch_ut.backends.composite import Arrays
 from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.cuda.fused.base import FusedOps, can_add_into, has_kernel
-from minitorch_ut.backends.cuda.launch import blocks_for, pack_size
+from minitorch_ut.backends.cuda.launch import WIDE_BLOCK, blocks_for, pack_size
 from minitorch_ut.backends.dtypes import FLOAT32
 
 
@@ -28,7 +28,7 @@ class BatchNormOps(FusedOps):
         x = self.pack(x)
         moments = self._centred_sums(None, x, None)
         args = moments, running_mean, running_var, x, *x.shape, momentum
-        self.launch("batch_norm.finish_moments", (x.dtype,), blocks_for(x.shape[1]), args)
+        self.launch("batch_norm.finish_moments", (x.dtype,), 1, args, WIDE_BLOCK)
         return moments, None, None
 
     def batch_norm(self, x: Array, moments: Array, weight: Array, bias: Array, eps: float) -> Array:

@@ -12,7 +12,7 @@ from minitorch_ut.backends.cuda.chains import MAX_LINKS, TILE_ROWS, Chain, is_qu
 from minitorch_ut.backends.cuda.fused.base import FusedOps, can_add_into
 from minitorch_ut.backends.cuda.launch import WARP, address, blocks_for
 from minitorch_ut.backends.dtypes import FLOAT32, DType
-from minitorch_ut.backends.options import Link
+from minitorch_ut.backends.options import ACTIVATIONS, Link
 
 # `Link` and `Pass` of chain.cuh.
 LINK, PASS = struct.Struct("=4Q4i"), struct.Struct("=3QqQq")
@@ -33,7 +33,9 @@ def _links(chain: Chain, *lists: Sequence[Array | None]) -> Any:
 
 class ChainOps(FusedOps):
     def _longest_chain(self, links: Sequence[Link], dtype: DType, rows: int) -> int:
-        if rows == 0 or not self.multiplies_into(dtype, dtype):
+        # The composite refuses an unknown activation by name.
+        is_known = all(link.activation in (None, *ACTIVATIONS) for link in links)
+        if rows == 0 or not (is_known and self.multiplies_into(dtype, dtype)):
             return 0
         return longest_chain(links, dtype, self.properties["sharedMemPerBlockOptin"])
 

@@ -9,10 +9,11 @@ from minitorch_ut.backends.cuda.cublas import NoAlgorithm
 from minitorch_ut.backends.cuda.fused.base import FusedOps, can_add_into, has_kernel
 from minitorch_ut.backends.cuda.launch import blocks_for, pack_size
 from minitorch_ut.backends.dtypes import BFLOAT16
+from minitorch_ut.backends.options import known_activation
 
 
 def _template(x: Array, pack: int, kind: str) -> tuple[Any, ...]:
-    return x.dtype, pack, activation_name(kind)
+    return x.dtype, pack, activation_name(known_activation(kind))
 
 
 class DenseOps(FusedOps):

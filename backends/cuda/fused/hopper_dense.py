@@ -16,6 +16,7 @@ from minitorch_ut.backends.cuda.tensor_maps import (
     struct_of_maps,
 )
 from minitorch_ut.backends.dtypes import BFLOAT16
+from minitorch_ut.backends.options import known_activation
 from minitorch_ut.backends.settings import settings
 
 # As in the kernels.
@@ -82,7 +83,10 @@ class HopperDenseOps(DenseOps):
         product = struct_of_maps([result if x is None else x for x in arrays], sizes)
         pairs = blocks_for(len(rows), PAIR * PATCH) * blocks_for(result.shape[1], PATCH)
         grid = PAIR * min(pairs, self.processors // PAIR)
-        template = activation_name(kind), 1 if extra is None else 2
+        template = (
+            activation_name(None if kind is None else known_activation(kind)),
+            1 if extra is None else 2,
+        )
         self.launch(
             f"hopper_dense.{name}", template, grid, (product, bias), 3 * GROUP, SHARED_BYTES
         )

@@ -95,7 +95,7 @@ class OptimizerOps(FusedOps):
             return super().adamw(
                 weights, rounded, grads, means, squares, counts, positions, lr, norm, options
             )
-        gains = options._replace(beta1=1 - options.beta1, beta2=1 - options.beta2)
+        gains = options.within(FLOAT32)._replace(beta1=1 - options.beta1, beta2=1 - options.beta2)
         for table, grid in _tables(grads, weights, rounded, means, squares, positions=positions):
             self.launch("optimizers.adamw", (), grid, (table, counts, lr, norm, *gains))
         return (None,) * (5 * len(weights))

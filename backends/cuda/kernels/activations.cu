@@ -74,8 +74,8 @@ __global__ void __launch_bounds__(BLOCK)
 #pragma unroll
   for (int i = 0; i < PACK; ++i) {
     const float gate = gates[i], open = sigmoid_for<T>(gate);
-    gates.set(i, grads[i] * values[i] * open * (1 + gate * (1 - open)));
-    values.set(i, grads[i] * gate * open);
+    gates.set(i, grads[i] * open * (1 + gate * (1 - open)) * values[i]);
+    values.set(i, grads[i] * (gate * open));
   }
   gates.store(dx + gate_at);
   values.store(dx + gate_at + half);

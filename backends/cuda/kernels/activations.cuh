@@ -1,4 +1,6 @@
-// Each activation and its derivative, for a result that will be stored as T.
+// Each activation and its derivative, for a result that will be stored as T. All are right for
+// every finite input. Those that are x times a gate may give NaN for an infinite one, since a clamp
+// would slow the matmuls that they end.
 #pragma once
 #include "common.cuh"
 
@@ -86,7 +88,9 @@ struct gelu {
 
   template <typename T>
   __device__ static float backward(float grad, float x) {
-    const float t = swing<T>(x), slope = (1 - t * t) * (SCALE / 2 + 1.5f * SCALE * CUBIC * (x * x));
+    // The swing is flat well before 10, and a square that had overflowed, times 0, would be NaN.
+    const float t = swing<T>(x), square = fminf(x * x, 100);
+    const float slope = (1 - t * t) * (SCALE / 2 + 1.5f * SCALE * CUBIC * square);
     return grad * (0.5f + 0.5f * t + x * slope);
   }
 };

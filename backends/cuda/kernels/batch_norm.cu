@@ -31,20 +31,28 @@ __global__ void __launch_bounds__(BLOCK)
   product.flush(product_out, width);
 }
 
-// Turns those sums into `moments` in place, and moves the running pair, if there is one.
+// One block. Turns those sums into `moments` in place, and moves the running pair, if there is one
+// and every column's moments are finite.
 template <typename T>
-__global__ void __launch_bounds__(BLOCK)
+__global__ void __launch_bounds__(WIDE_BLOCK)
     finish_moments(float* moments, float* running_mean, float* running_var, const T* x, i64 rows,
                    i64 width, float momentum) {
-  const i64 column = global_thread();
-  if (column >= width) return;
-  const float shift = moments[column] / rows, spread = moments[width + column] / rows - shift * shift;
-  const float mean = float(x[column]) + shift, variance = spread < 0 ? 0 : spread;
-  moments[column] = mean;
-  moments[width + column] = variance;
-  if (running_mean != nullptr) running_mean[column] += momentum * (mean - running_mean[column]);
-  if (running_var != nullptr) {
-    running_var[column] += momentum * (variance * rows / (rows - 1) - running_var[column]);
+  float *means = moments, *variances = moments + width;
+  bool finite = true;
+#pragma unroll 1
+  for (i64 column = threadIdx.x; column < width; column += WIDE_BLOCK) {
+    const float shift = means[column] / rows, spread = variances[column] / rows - shift * shift;
+    means[column] = float(x[column]) + shift;
+    variances[column] = spread < 0 ? 0 : nan_if_infinite(spread);
+    finite = finite && isfinite(spread);
+  }
+  if (!__syncthreads_and(finite)) return;
+  const float bessel = float(rows) / (rows - 1);
+#pragma unroll 1
+  for (i64 column = threadIdx.x; column < width; column += WIDE_BLOCK) {
+    const float mean = means[column], variance = variances[column] * bessel;
+    if (running_mean != nullptr) running_mean[column] += momentum * (mean - running_mean[column]);
+    if (running_var != nullptr) running_var[column] += momentum * (variance - running_var[column]);
   }
 }
 

@@ -8,8 +8,9 @@ using u32 = unsigned int;
 using u8 = unsigned char;
 
 constexpr int WARP = 32;
-constexpr int BLOCK = 256;
+constexpr int BLOCK = 256, WIDE_BLOCK = 1024;
 constexpr u32 ALL_LANES = 0xFFFFFFFFu;
+constexpr float LOWEST = -0x1.fffffep127f;
 
 __device__ inline float infinity() { return __uint_as_float(0x7F800000u); }
 __device__ inline float not_a_number() { return __uint_as_float(0x7FFFFFFFu); }
@@ -91,6 +92,9 @@ __device__ inline float reduce(float value, Combine combine) {
   }
   return value;
 }
+
+// For a variance that has overflowed: dividing by infinity would quietly give zeros.
+__device__ inline float nan_if_infinite(float x) { return x == infinity() ? not_a_number() : x; }
 
 // The hardware's quick exponential is more than enough when the result is rounded to bfloat16.
 template <typename T>

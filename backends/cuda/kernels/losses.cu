@@ -1,8 +1,6 @@
 // Losses with their gradients. Cross-entropy's may overwrite the logits.
 #include "common.cuh"
 
-constexpr int WIDE_BLOCK = 1024;
-
 // One block. The number of targets that are not ignored, or `least` if that is more.
 template <typename Id>
 __global__ void __launch_bounds__(WIDE_BLOCK)
@@ -17,7 +15,7 @@ __global__ void __launch_bounds__(WIDE_BLOCK)
 template <typename T>
 struct RunningSoftmax {
   // Finite, so that a run of -inf logits makes no NaN.
-  float peak = -3.4e38f, total = 0, sum = 0;
+  float peak = LOWEST, total = 0, sum = 0;
 
   template <int N>
   __device__ void add(const Pack<T, N>& logits) {
@@ -110,8 +108,9 @@ __global__ void __launch_bounds__(BLOCK)
 // One block. Without a denominator, it divides by `count`.
 __global__ void __launch_bounds__(WIDE_BLOCK)
     mean_loss(float* mean, const float* losses, const float* denominator, i64 rows, i64 count) {
-  float sum = 0;
-  for (i64 row = threadIdx.x; row < rows; row += WIDE_BLOCK) sum += losses[row];
-  sum = reduce<WIDE_BLOCK>(sum, Sum());
+  // With a loss for each pixel of a batch, a thread's share is too long a sum for float.
+  double own = 0;
+  for (i64 row = threadIdx.x; row < rows; row += WIDE_BLOCK) own += losses[row];
+  const float sum = reduce<WIDE_BLOCK>(float(own), Sum());
   if (threadIdx.x == 0) *mean = sum / (denominator != nullptr ? *denominator : float(count));
 }

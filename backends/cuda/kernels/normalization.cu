@@ -54,17 +54,23 @@ __global__ void __launch_bounds__(BLOCK)
 
   Pack<T, PACK> inputs[R::PACKS];
   R::each([&](int pack, int column) { inputs[pack] = load<PACK>(x + row * WIDTH + column); });
-  float sum = 0, spread = 0;
-  R::each([&](int pack, int) {
+  const auto mean_from = [&](float centre) {
+    float sum = 0;
+    R::each([&](int pack, int) {
 #pragma unroll
-    for (int i = 0; i < PACK; ++i) sum += inputs[pack][i];
-  });
-  const float mean = CENTRES ? R::mean(sum) : 0;
+      for (int i = 0; i < PACK; ++i) sum += inputs[pack][i] - centre;
+    });
+    return R::mean(sum);
+  };
+  float mean = CENTRES ? mean_from(0) : 0, spread = 0;
+  // Corrects the sum's rounding, which would show in a small spread around a large mean. bfloat16
+  // cannot hold such a spread.
+  if (CENTRES && sizeof(T) == 4) mean += mean_from(mean);
   R::each([&](int pack, int) {
 #pragma unroll
     for (int i = 0; i < PACK; ++i) spread += (inputs[pack][i] - mean) * (inputs[pack][i] - mean);
   });
-  const float inverse = rsqrtf(R::mean(spread) + eps);
+  const float inverse = rsqrtf(nan_if_infinite(R::mean(spread)) + eps);
 
   R::each([&](int pack, int column) {
     const auto gains = load<PACK>(weight + column);

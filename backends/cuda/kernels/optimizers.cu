@@ -46,31 +46,48 @@ __device__ inline void each_in_chunk(const Tensor& tensor, Visit visit) {
   }
 }
 
+// The norm of a block's values, from each thread's `square_sum(scale)` of its own times `scale`.
+// Squares overflow long before a norm does, and are then summed again, scaled down.
+template <int THREADS, typename SquareSum>
+__device__ inline float block_norm(SquareSum square_sum) {
+  constexpr float SHRINK = 0x1p-80f;
+  const float plain = reduce<THREADS>(square_sum(1.0f), Sum());
+  if (plain != infinity()) return sqrtf(plain);
+  return sqrtf(reduce<THREADS>(square_sum(SHRINK), Sum())) * (1 / SHRINK);
+}
+
+// Each block leaves the norm of its chunk in `partials`.
 __global__ void __launch_bounds__(BLOCK)
     square_sums(float* partials, const __grid_constant__ Tensors tensors) {
   const Tensor tensor = tensors.of_this_block();
-  float sum = 0;
-  each_in_chunk(tensor, [&](i64 at, auto zeros) {
-    constexpr int N = sizeof(zeros) / sizeof(float);
-    const auto grads = load<N>(tensor.grad + at);
+  const float norm = block_norm<BLOCK>([&](float scale) {
+    float sum = 0;
+    each_in_chunk(tensor, [&](i64 at, auto zeros) {
+      constexpr int N = sizeof(zeros) / sizeof(float);
+      const auto grads = load<N>(tensor.grad + at);
 #pragma unroll
-    for (int i = 0; i < N; ++i) sum += grads[i] * grads[i];
+      for (int i = 0; i < N; ++i) sum += (grads[i] * scale) * (grads[i] * scale);
+    });
+    return sum;
   });
-  sum = reduce<BLOCK>(sum, Sum());
-  if (threadIdx.x == 0) partials[blockIdx.x] = sum;
+  if (threadIdx.x == 0) partials[blockIdx.x] = norm;
 }
 
 // One block. `counts` has each parameter's steps, and last the number of steps skipped.
-__global__ void __launch_bounds__(1024)
+__global__ void __launch_bounds__(WIDE_BLOCK)
     begin_step(float* norm, i64* counts, const i64* active, i64 count_size, const float* partials,
                i64 partial_size) {
-  float sum = 0;
-  for (i64 at = threadIdx.x; at < partial_size; at += 1024) sum += partials[at];
-  sum = reduce<1024>(sum, Sum());
-  for (i64 at = threadIdx.x; at < count_size; at += 1024) {
-    counts[at] += isfinite(sum) ? active[at] : at == count_size - 1;
+  const float whole = block_norm<WIDE_BLOCK>([&](float scale) {
+    float sum = 0;
+    for (i64 at = threadIdx.x; at < partial_size; at += WIDE_BLOCK) {
+      sum += (partials[at] * scale) * (partials[at] * scale);
+    }
+    return sum;
+  });
+  for (i64 at = threadIdx.x; at < count_size; at += WIDE_BLOCK) {
+    counts[at] += isfinite(whole) ? active[at] : at == count_size - 1;
   }
-  if (threadIdx.x == 0) *norm = sqrtf(sum);
+  if (threadIdx.x == 0) *norm = whole;
 }
 
 // Gives `rule(weight, grad, mean, square)`, which returns the new weight, each element in turn.

@@ -38,6 +38,38 @@ struct Pixel {
   }
 };
 
+// A float sum of more taps than this would lose precision.
+constexpr int LONGEST_FLOAT_SUM = 256;
+
+// Calls visit(tap, offset) for each tap of the window of `own` that falls inside the image.
+template <typename Visit>
+__device__ inline void each_tap(const Sliding& all, Pixel own, Visit visit) {
+  for (int down = 0; down < all.down.kernel; ++down) {
+    for (int across = 0; across < all.across.kernel; ++across) {
+      const Pixel under = {own.image, all.down.under(own.row, down),
+                           all.across.under(own.column, across), own.channel};
+      if (!all.down.holds(under.row) || !all.across.holds(under.column)) continue;
+      visit(down * all.across.kernel + across,
+            under.offset(all.down.length, all.across.length, all.channels));
+    }
+  }
+}
+
+template <typename Total, int PACK, typename T>
+__device__ inline Pack<T, PACK> average(const T* x, const Sliding& all, Pixel own) {
+  Total sums[PACK] = {};
+  const float share = all.share();
+  each_tap(all, own, [&](int, i64 offset) {
+    const auto values = load<PACK>(x + offset);
+#pragma unroll
+    for (int i = 0; i < PACK; ++i) sums[i] += values[i] * share;
+  });
+  Pack<T, PACK> means;
+#pragma unroll
+  for (int i = 0; i < PACK; ++i) means.set(i, sums[i]);
+  return means;
+}
+
 // `taps` gets the first tap that has the maximum. NaN counts as the greatest.
 template <typename T, int PACK>
 __global__ void __launch_bounds__(BLOCK)
@@ -45,31 +77,27 @@ __global__ void __launch_bounds__(BLOCK)
   const i64 at = global_thread() * PACK;
   if (at >= size) return;
   const Pixel own = Pixel::of(at, all.down.out, all.across.out, all.channels);
+  if (taps == nullptr) {
+    const bool is_long = all.down.kernel * all.across.kernel > LONGEST_FLOAT_SUM;
+    (is_long ? average<double, PACK>(x, all, own) : average<float, PACK>(x, all, own)).store(y + at);
+    return;
+  }
   float results[PACK];
   Pack<int, PACK> chosen{};
 #pragma unroll
-  for (int i = 0; i < PACK; ++i) results[i] = taps != nullptr ? -infinity() : 0;
-
-  for (int down = 0; down < all.down.kernel; ++down) {
-    for (int across = 0; across < all.across.kernel; ++across) {
-      const Pixel under = {own.image, all.down.under(own.row, down),
-                           all.across.under(own.column, across), own.channel};
-      if (!all.down.holds(under.row) || !all.across.holds(under.column)) continue;
-      const auto values =
-          load<PACK>(x + under.offset(all.down.length, all.across.length, all.channels));
+  for (int i = 0; i < PACK; ++i) results[i] = -infinity();
+  each_tap(all, own, [&](int tap, i64 offset) {
+    const auto values = load<PACK>(x + offset);
 #pragma unroll
-      for (int i = 0; i < PACK; ++i) {
-        if (taps == nullptr) {
-          results[i] += values[i] * all.share();
-        } else if (!(values[i] <= results[i]) && results[i] == results[i]) {
-          results[i] = values[i];
-          chosen.values[i] = down * all.across.kernel + across;
-        }
+    for (int i = 0; i < PACK; ++i) {
+      if (!(values[i] <= results[i]) && results[i] == results[i]) {
+        results[i] = values[i];
+        chosen.values[i] = tap;
       }
     }
-  }
+  });
   Pack<T, PACK>::of(results).store(y + at);
-  if (taps != nullptr) chosen.store(taps + at);
+  chosen.store(taps + at);
 }
 
 // Each pixel gathers from the windows that cover it, so no two threads add to one place.

@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(BLOCK)
   const i64 cached = (batch * shared_heads + head / group) * capacity * WIDTH + column;
   const auto query = holds ? load<PACK>(qkv + token * pitch + head * WIDTH) : Pack<T, PACK>{};
 
-  float peak = -3.4e38f, total = 0, sums[PACK] = {};
+  float peak = LOWEST, total = 0, sums[PACK] = {};
   // Whole rounds, so that every lane of a warp reaches each shuffle.
 #pragma unroll 4
   for (i64 round = 0; round <= last; round += TEAMS) {

@@ -4,7 +4,7 @@ from typing import Any
 
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.channels import channels_last, channels_second, lies_channels_last
-from minitorch_ut.core.ops.checks import as_gradient
+from minitorch_ut.core.ops.checks import as_flag, as_gradient
 from minitorch_ut.core.ops.creation import as_floats, widened
 from minitorch_ut.core.ops.elementwise import exp, log1p, maximum
 from minitorch_ut.core.ops.linalg import as_matrix
@@ -13,8 +13,10 @@ from minitorch_ut.core.views import as_axis
 from minitorch_ut.errors import ShapeError
 
 
-def gelu_kind(approximate: bool) -> str:
-    return "gelu" if approximate else "gelu_exact"
+def gelu_kind(approximate: bool | str) -> str:
+    if isinstance(approximate, str):
+        approximate = {"tanh": True, "none": False}.get(approximate, approximate)
+    return "gelu" if as_flag("gelu", "approximate", approximate) else "gelu_exact"
 
 
 def activate(x: Any, kind: str) -> Tensor:
@@ -44,12 +46,15 @@ def relu_backward(grad: Any, x: Any) -> Tensor:
     return activate_backward(grad, x, "relu")
 
 
-def gelu(x: Any, approximate: bool = True) -> Tensor:
-    """x times the normal distribution function of x; `approximate` is GPT-2's tanh form."""
+def gelu(x: Any, approximate: bool | str = True) -> Tensor:
+    """x times the normal distribution function of x; `approximate` is GPT-2's tanh form.
+
+    PyTorch's "tanh" and "none" stand for True and False.
+    """
     return activate(x, gelu_kind(approximate))
 
 
-def gelu_backward(grad: Any, x: Any, approximate: bool = True) -> Tensor:
+def gelu_backward(grad: Any, x: Any, approximate: bool | str = True) -> Tensor:
     """`x` is the input."""
     return activate_backward(grad, x, gelu_kind(approximate))
 

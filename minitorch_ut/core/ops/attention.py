@@ -6,7 +6,7 @@ from minitorch_ut.backends.dtypes import BOOL
 from minitorch_ut.backends.layout import Shape
 from minitorch_ut.backends.options import AttentionOptions
 from minitorch_ut.core import dispatch
-from minitorch_ut.core.ops.checks import as_gradient, as_number, check_shape
+from minitorch_ut.core.ops.checks import as_flag, as_gradient, as_number, check_shape
 from minitorch_ut.core.ops.creation import arange, as_floats, as_indices, as_tensors
 from minitorch_ut.core.ops.indexing import gather_rows
 from minitorch_ut.core.ops.random import next_key
@@ -61,7 +61,7 @@ def attention(
     allow = _mask(q, (*q.shape[:3], k.shape[2]), allow, key_lengths)
     options = AttentionOptions(
         q.shape[3] ** -0.5 if scale is None else as_number("attention", "scale", scale),
-        bool(causal),
+        as_flag("attention", "causal", causal),
         as_number("attention", "dropout", dropout, high=1),
     )
     key = next_key(q._backend) if options.dropout else None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from minitorch_ut.backends.dtypes import arithmetic_dtype
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.channels import channels_last, channels_second
-from minitorch_ut.core.ops.checks import as_gradient, as_number, check_buffer, check_shape
+from minitorch_ut.core.ops.checks import as_flag, as_gradient, as_number, check_buffer, check_shape
 from minitorch_ut.core.ops.creation import as_floats, full
 from minitorch_ut.core.ops.linalg import as_matrix
 from minitorch_ut.core.ops.shapes import stack
@@ -33,7 +33,10 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> tuple[Tensor, BatchNormSaved]:
-    """PyTorch's. In training it uses the batch's moments, and moves the running pair in place."""
+    """PyTorch's. In training it uses the batch's moments, and moves the running pair in place.
+
+    A batch whose moments are not all finite leaves the running pair as it was.
+    """
     op, running = "batch_norm", [running_mean, running_var]
     x, weight, bias = as_floats(op, x, weight, bias)
     if x.ndim < 2 or x.shape[1] == 0:
@@ -50,7 +53,7 @@ def batch_norm(
 
     x, eps = channels_last(x), as_number(op, "eps", eps)
     rows = as_matrix(x)
-    if training:
+    if training := as_flag(op, "training", training):
         moments = _batch_moments(rows, running, as_number(op, "momentum", momentum, high=1))
     elif running_mean is None or running_var is None:
         raise ArgumentError(f"{op}: outside training it needs a running mean and variance")

@@ -1,7 +1,10 @@
 """Argument checks that the coarse ops and the layers share."""
 
 import numbers
+import warnings
 from typing import Any
+
+import numpy as np
 
 from minitorch_ut.backends.dtypes import FLOAT32, FLOAT64
 from minitorch_ut.backends.layout import Shape
@@ -42,6 +45,27 @@ def check_sizes(owner: str, **sizes: Any) -> None:
     for name, size in sizes.items():
         if not isinstance(size, numbers.Integral) or isinstance(size, bool) or size < 1:
             raise ArgumentError(f"{owner}: {name} must be a positive integer, got {size!r}")
+
+
+def as_flag(owner: str, name: str, value: Any) -> bool:
+    """True or False; 1, 0 and `None` also serve. A string such as "no" would count as true."""
+    if type(value) is bool:
+        return value
+    if value is not None and not (isinstance(value, numbers.Real | np.bool_) and value in (0, 1)):
+        raise ArgumentError(f"{owner}: {name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def as_epsilon(owner: str, value: Any) -> float:
+    """For a norm's constructor. 0 can be deliberate, so it only warns."""
+    eps = as_number(owner, "eps", value)
+    if eps < float(np.finfo(FLOAT32).tiny):
+        warnings.warn(
+            f"{owner}: with eps={value!r}, an input that does not vary gives NaN; "
+            "use a small eps such as 1e-5",
+            stacklevel=3,
+        )
+    return eps
 
 
 def as_number(owner: str, name: str, value: Any, high: float = float("inf")) -> float:

@@ -2,15 +2,20 @@
 
 from typing import Any, NamedTuple
 
+from minitorch_ut.backends.options import ACTIVATIONS
 from minitorch_ut.core import dispatch
-from minitorch_ut.core.ops.checks import as_gradient, check_buffer, check_shape, check_width
+from minitorch_ut.core.ops.checks import (
+    as_flag,
+    as_gradient,
+    check_buffer,
+    check_shape,
+    check_width,
+)
 from minitorch_ut.core.ops.creation import as_floats, as_tensors
 from minitorch_ut.core.ops.indexing import add_to_rows, gather_rows
 from minitorch_ut.core.ops.linalg import as_matrix
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, ShapeError
-
-ACTIVATIONS = ("relu", "gelu", "gelu_exact", "silu", "sigmoid", "tanh")
 
 
 class LinearSaved(NamedTuple):
@@ -66,6 +71,7 @@ def linear_backward(
 ) -> Tensor | None:
     """Adds to the gradient buffers given, and returns the input's gradient if it is wanted."""
     x, weight, activation, activated, input_activation = saved
+    input_grad = as_flag("linear_backward", "input_grad", input_grad)
     rows = as_matrix(as_gradient("linear_backward", grad, x, x.shape[:-1] + weight.shape[1:]))
     check_buffer("linear_backward", "weight_grad", weight_grad, weight.shape)
     check_buffer("linear_backward", "bias_grad", bias_grad, weight.shape[1:])

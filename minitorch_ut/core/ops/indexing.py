@@ -3,13 +3,17 @@
 import math
 from typing import Any
 
+from minitorch_ut.backends.composite.sums import RUN
 from minitorch_ut.backends.dtypes import arithmetic_dtype
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.checks import check_sizes
-from minitorch_ut.core.ops.creation import arange, as_floats, as_indices, as_tensors
+from minitorch_ut.core.ops.creation import arange, as_floats, as_indices, as_tensors, zeros
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.core.views import as_axis
 from minitorch_ut.errors import ShapeError
+
+# Up to this many rows, as in a batch of tokens, are added straight to their table.
+LONGEST_SCATTER = 1 << 16
 
 
 def _move(x: Tensor, start: int, count: int, to: int) -> Tensor:
@@ -36,8 +40,17 @@ def add_to_rows(table: Tensor, ids: Any, rows: Tensor, op: str, what: str) -> No
     if rows.shape != expected:
         raise ShapeError(f"{op}: values have shape {rows.shape}, expected {expected}")
     flat = _as_table(table)
-    rows = rows.reshape(ids.size, flat.shape[1])
-    dispatch.run("scatter_add", flat, ids.reshape(ids.size), rows, what, updates=[flat])
+    ids, rows = ids.reshape(ids.size), rows.reshape(ids.size, flat.shape[1])
+    copies = len(ids) // max(len(flat), RUN)
+    if len(ids) <= LONGEST_SCATTER or copies < 2 or flat.size == 0:
+        dispatch.run("scatter_add", flat, ids, rows, what, updates=[flat])
+        return
+    # So many terms could overwhelm one row's precision, so they are dealt among copies of it.
+    spread = zeros((len(flat) * copies, flat.shape[1]), flat.dtype, flat.device)
+    firsts = gather_rows(arange(len(flat), device=flat.device), ids, op, what) * copies
+    places = firsts + arange(len(ids), device=flat.device) % copies
+    dispatch.run("scatter_add", spread, places, rows, what, updates=[spread])
+    flat += spread.reshape(len(flat), copies, flat.shape[1]).sum(1)
 
 
 def take(x: Any, indices: Any, axis: int = 0) -> Tensor:

@@ -4,6 +4,7 @@ from typing import Any
 
 from minitorch_ut.backends.dtypes import BOOL, FLOATS, INT64
 from minitorch_ut.core import dispatch
+from minitorch_ut.core.ops.checks import as_flag
 from minitorch_ut.core.ops.creation import arange, as_tensors, zeros_like
 from minitorch_ut.core.ops.indexing import take
 from minitorch_ut.core.ops.linalg import as_matrix
@@ -21,6 +22,7 @@ def argsort(x: Any, axis: int = -1, descending: bool = False) -> Tensor:
     """The positions that sort `x`. Equal values keep their order, and NaN is the greatest."""
     (x,) = as_tensors("argsort", x)
     last = x.swapaxes(as_axis(axis, x.ndim, "argsort"), -1)
+    descending = as_flag("argsort", "descending", descending)
     if x.size == 0:
         return zeros_like(x, INT64)
     last = last.astype("uint8") if x.dtype == BOOL else last
@@ -39,7 +41,7 @@ def topk(x: Any, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, 
     width = last.shape[-1]
     if not 0 <= k <= width:
         raise ArgumentError(f"topk: k must be from 0 to the axis's length, {width}; got {k}")
-    order = argsort(last, descending=largest)[..., :k]
+    order = argsort(last, descending=as_flag("topk", "largest", largest))[..., :k]
     starts = arange(len(as_matrix(order)), device=x.device).reshape(*last.shape[:-1], 1) * width
     values = take(last.reshape(x.size), order + starts)
     return values.swapaxes(axis, -1), order.swapaxes(axis, -1)

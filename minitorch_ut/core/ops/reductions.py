@@ -6,6 +6,7 @@ from typing import Any
 from minitorch_ut.backends.dtypes import FLOAT32, FLOATS, INT64, DType, arithmetic_dtype
 from minitorch_ut.backends.layout import Shape
 from minitorch_ut.core import dispatch
+from minitorch_ut.core.ops.checks import as_flag
 from minitorch_ut.core.ops.creation import as_floats, as_tensors, widened
 from minitorch_ut.core.ops.elementwise import exp, isfinite, log, where
 from minitorch_ut.core.tensor import Tensor
@@ -20,7 +21,7 @@ def _axes(op: str, x: Tensor, axis: Axes) -> Shape:
 
 
 def _reduce(op: str, x: Tensor, axis: Axes, keepdims: bool, dtype: DType) -> Tensor:
-    axes = _axes(op, x, axis)
+    axes, keepdims = _axes(op, x, axis), as_flag(op, "keepdims", keepdims)
     if op != "sum" and 0 in [x.shape[i] for i in axes]:
         raise ShapeError(f"{op}: there is no element along axes {axes} of shape {x.shape}")
     kept: Tensor = dispatch.run("reduce", op, x, axes, dtype)
@@ -48,6 +49,8 @@ def var(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
     dtype = x.dtype if x.dtype in FLOATS else FLOAT32
     wide = x.astype(arithmetic_dtype(dtype))
     centred = wide - mean(wide, axis, keepdims=True)
+    # The first mean's rounding would otherwise count as spread, where the mean is large.
+    centred = centred - mean(centred, axis, keepdims=True)
     return mean(centred * centred, axis, keepdims).astype(dtype)
 
 
@@ -83,7 +86,7 @@ def all(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 def _position(op: str, x: Any, axis: int | None, keepdims: bool) -> Tensor:
-    (x,) = as_tensors(op, x)
+    (x,), keepdims = as_tensors(op, x), as_flag(op, "keepdims", keepdims)
     if axis is None:
         return _reduce(op, x.reshape(x.size), 0, True, INT64).reshape((1,) * x.ndim * keepdims)
     return _reduce(op, x, as_axis(axis, x.ndim, op), keepdims, INT64)

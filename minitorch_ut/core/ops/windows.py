@@ -9,7 +9,13 @@ from minitorch_ut.backends.layout import Shape
 from minitorch_ut.backends.options import Window
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.channels import channels_last, channels_second
-from minitorch_ut.core.ops.checks import as_gradient, check_buffer, check_shape, check_sizes
+from minitorch_ut.core.ops.checks import (
+    as_flag,
+    as_gradient,
+    check_buffer,
+    check_shape,
+    check_sizes,
+)
 from minitorch_ut.core.ops.creation import as_floats
 from minitorch_ut.core.ops.dense import check_activation, output_backward
 from minitorch_ut.core.ops.linalg import as_matrix
@@ -108,6 +114,7 @@ def conv2d_backward(
 ) -> Tensor | None:
     """Adds to the gradient buffers given, and returns the input's gradient if it is wanted."""
     op, (x, filters, window, activation, activated) = "conv2d_backward", saved
+    input_grad = as_flag(op, "input_grad", input_grad)
     rows = as_matrix(channels_last(as_gradient(op, grad, x, (len(x), len(filters), *window.out))))
     check_buffer(op, "weight_grad", weight_grad, channels_second(filters).shape)
     check_buffer(op, "bias_grad", bias_grad, filters.shape[:1])
