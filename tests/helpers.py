@@ -13,8 +13,10 @@ from minitorch_ut.backends import present_backends
 
 ROOT = Path(__file__).resolve().parent.parent
 DEVICES = [backend.device for backend in present_backends()]
-# The error allowed in any element, as a share of the largest value.
+# The error allowed in an element, as a share of its own size or else of its terms'.
 TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "bfloat16": 2e-2}
+# The most that rounding to nearest loses of a value's own size, beyond float32's tolerance.
+ROUNDING = {"float64": 0, "float32": 0, "bfloat16": 2**-8}
 SMALL = "--layers 1 --heads 2 --width 16 --context 8 --batch 4 --sample-tokens 12".split()
 
 
@@ -23,11 +25,70 @@ def normal(rng, *shape):
     return np.asarray(rng.standard_normal(shape)).astype(ml_dtypes.bfloat16).astype(np.float64)
 
 
-def assert_close(actual, expected, dtype="float32"):
-    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
-    assert actual.shape == expected.shape
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-30)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=TOLERANCES[str(dtype)] * scale)
+def assert_close(actual, expected, dtype="float32", *, terms=None):
+    """Each element is within the tolerance of `dtype`, the precision that it was computed in.
+
+    That is a share of the element's own size. But a sum whose terms cancel still has their errors,
+    so a smaller element is judged by the size of its `terms`: 0 where nothing cancels, and by
+    default an estimate from its neighbours.
+    """
+    expected = np.asarray(expected, np.float64)
+    _assert_within(actual, expected, TOLERANCES[str(dtype)] * _sizes(expected, terms))
+
+
+def assert_rounded_once(actual, expected, *, terms=None):
+    """For a tensor that was computed from exact inputs in float32, and rounded to its own dtype.
+
+    So a bfloat16 run's gradient buffers, statistics and moments are held to float32's tolerance.
+    """
+    expected, dtype = np.asarray(expected, np.float64), str(actual.dtype)
+    arithmetic = TOLERANCES["float32" if dtype == "bfloat16" else dtype] * _sizes(expected, terms)
+    _assert_within(actual, expected, arithmetic + ROUNDING[dtype] * _sizes(expected, 0))
+
+
+def _sizes(expected, terms):
+    own = np.where(np.isfinite(expected), np.abs(expected), 0)
+    return np.maximum(own, _estimated_terms(own) if terms is None else terms).clip(1e-30)
+
+
+def _estimated_terms(sizes):
+    """Twice the ninth decile of the array, or of a line through the element if that is more.
+
+    Unlike the maximum, that is not raised by a few large elements, such as a loss's targets.
+    """
+    if not sizes.any():
+        return 0
+    deciles = _ninth_decile(sizes.ravel(), 0)[0]
+    for axis, length in enumerate(sizes.shape):
+        if 1 < length < sizes.size:
+            deciles = np.maximum(deciles, _ninth_decile(sizes, axis))
+    return np.minimum(2 * deciles, sizes.max())
+
+
+def _ninth_decile(sizes, axis):
+    """Of those that are not 0. Of two or more, the largest is always left out."""
+    left_out = ((sizes > 0).sum(axis, keepdims=True) + 8) // 10
+    return np.take_along_axis(np.sort(sizes, axis), -1 - left_out, axis)
+
+
+def _assert_within(actual, expected, allowance):
+    """An infinity or a NaN must be matched exactly."""
+    __tracebackhide__ = True
+    actual = np.asarray(actual, np.float64)
+    assert actual.shape == expected.shape, f"shape {actual.shape}, expected {expected.shape}"
+    with np.errstate(all="ignore"):
+        same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+        excess = np.where(same, 0, np.abs(actual - expected) / allowance)
+    if (excess <= 1).all():
+        return
+    excess[np.isnan(excess)] = np.inf
+    at = tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    raise AssertionError(
+        f"{excess[at]:.3g} times over its allowance: element {at} is {actual[at]:.9g}, expected "
+        f"{expected[at]:.9g} within {allowance[at]:.3g}. {(excess > 1).sum()} of {excess.size} "
+        f"elements are over, in shape {excess.shape}; the largest expected is {largest:.3g}"
+    )
 
 
 def assert_equal(actual, expected):

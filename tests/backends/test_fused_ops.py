@@ -10,12 +10,19 @@ import pytest
 import minitorch_ut as mt
 from minitorch_ut.backends import get_backend
 from minitorch_ut.backends.composite import COARSE_OPS, Backend
-from minitorch_ut.backends.options import AdamWOptions, AttentionOptions, Link, SgdOptions, Window
+from minitorch_ut.backends.options import (
+    ACTIVATIONS,
+    AdamWOptions,
+    AttentionOptions,
+    Link,
+    SgdOptions,
+    Window,
+)
 from minitorch_ut.core import dispatch
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, assert_rounded_once, normal
 
 MATRICES = [(1, 1), (3, 5), (37, 64), (300, 130), (70, 384), (5, 1100), (2, 8200)]
-KINDS = ["relu", "gelu", "gelu_exact", "silu", "sigmoid", "tanh"]
+KINDS = list(ACTIVATIONS)
 # An image's shape, a convolution's outputs and groups, and its window.
 SLIDES = [
     ((1, 1, 1, 1), 1, 1, Window((1, 1), (1, 1), (0, 0), (1, 1), (1, 1))),
@@ -380,6 +387,25 @@ def assert_all_close(results, expected, dtype):
             assert_close(result, wanted, "float64" if exact else dtype)
 
 
+def rounds_once(op, options, device):
+    """Whether no value is rounded to bfloat16 on the way to this op's results."""
+    if op in (linear_chain, linear_chain_backward):
+        # Those of whole numbers.
+        return options[-1] in (None, "relu")
+    if op in (cached_attention, matmul_and_activation_backward):
+        return False
+    if device == "cuda":
+        # Its libraries round a product before more is added, and its GELU's tanh is rough.
+        return op not in (linear, conv, conv_backward, accumulate_conv) and "gelu" not in options
+    return op not in (linear, conv) or options[1] in (None, "relu")
+
+
+def assert_all_rounded_once(results, expected):
+    for result, wanted in zip(results, expected, strict=True):
+        if result is not None and wanted is not None and result.dtype.kind != "i":
+            assert_rounded_once(result, wanted)
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0].__name__}{case[1:]}")
 def test_fused_ops_match_their_twins(device, dtype, case, replace_op):
     build, *options = case
@@ -400,6 +426,31 @@ def test_fused_ops_match_their_twins(device, dtype, case, replace_op):
     for results in (fused, awkward):
         assert_all_close(results, twin, dtype)
         assert_all_close(results, reference, dtype)
+    if dtype == "bfloat16" and rounds_once(build, options, device):
+        # That op's last result is the sum of its first, which has been rounded.
+        kept = slice(-1 if build is layer_norm_backward_and_sum else None)
+        for results in (fused, awkward, twin):
+            assert_all_rounded_once(results[kept], reference[kept])
+
+
+def assert_attention_close(results, expected, dtype, q, k, options):
+    """For the output and the gradients of q, k and v, of standard normal values and upstream.
+
+    A fused kernel rounds the weights, and takes their mean gradient from the rounded output. So a
+    row's error goes by the norm of its weights, even where its terms cancel.
+    """
+    (batch, heads, queries, width), (shared, keys) = q.shape, k.shape[1:3]
+    q, k = (np.asarray(x, np.float64) for x in (q, k))
+    weights = np.exp(q @ np.repeat(k, heads // shared, 1).swapaxes(2, 3) * options.scale)
+    weights *= np.tri(queries, keys, keys - queries if options.causal else keys)
+    squares = (weights / weights.sum(3, keepdims=True) / (1 - options.dropout)) ** 2
+    by_query = np.sqrt(squares.sum(3))[..., None]
+    by_key = np.sqrt(squares.reshape(batch, shared, -1, keys).sum(2))[..., None]
+    spread = options.scale * width**0.5
+    sizes = by_query, by_query * spread, by_key * spread, by_key
+    for result, wanted, size in zip(results, expected, sizes, strict=True):
+        largest = np.abs(wanted.numpy()).max()
+        assert_close(result, wanted, dtype, terms=np.minimum(5 * size, largest))
 
 
 @pytest.mark.parametrize(("length", "width"), [(1, 1), (13, 5), (64, 32), (131, 16), (320, 64)])
@@ -416,11 +467,15 @@ def test_fused_attention_matches_its_twin(device, dtype, length, width, causal, 
         inputs = [grad, *saved, True]
         summed = dispatch.run("attention_backward_and_sum", inputs, total, updates=[total])
         assert_close(total, 1 + summed.numpy().sum((0, 1), float).ravel(), make.wide)
-        return out, summed, dispatch.run("attention_backward", *inputs)
+        return [
+            [out.swapaxes(1, 2), *mt.ops.split(joined.swapaxes(1, 2), [4, 4 + shared], axis=1)]
+            for joined in (summed, dispatch.run("attention_backward", *inputs))
+        ]
 
     fused = run()
     unfuse(replace_op, get_backend(device))
-    assert_all_close(fused, run(), dtype)
+    for results, expected in zip(fused, run(), strict=True):
+        assert_attention_close(results, expected, dtype, q, k, options)
 
 
 def test_every_coarse_op_is_covered_and_keeps_its_signature(device):

@@ -6,9 +6,18 @@ import pytest
 import minitorch_ut as mt
 from minitorch_ut import ops
 from minitorch_ut.backends import get_backend
+from minitorch_ut.backends.options import AttentionOptions
 from minitorch_ut.core import dispatch
-from tests.backends.test_fused_ops import KINDS, Maker, assert_all_close, run_op, unfuse
+from tests.backends.test_fused_ops import (
+    KINDS,
+    Maker,
+    assert_all_close,
+    assert_attention_close,
+    run_op,
+    unfuse,
+)
 from tests.helpers import assert_close, assert_equal
+from tests.layers.test_extremes import assert_epilogues_take_huge_values
 
 # Rows, inputs and outputs: ragged every way, one step of the inner loop, and many patches each.
 PRODUCTS = [(4500, 200, 520), (17001, 8, 136), (9000, 448, 1536)]
@@ -62,6 +71,12 @@ def test_linear_with_its_activation(cuda, launched, sizes, kind, extras, replace
     assert_all_close(fused, run(), "bfloat16")
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_activations_of_huge_values(cuda, launched, kind):
+    assert_epilogues_take_huge_values(cuda, "bfloat16", kind, 4500, 528)
+    assert sum(name.startswith("hopper_dense") for name in launched) == 2
+
+
 @pytest.mark.parametrize(
     ("queries", "keys", "width"),
     [(1, 3, 8), (1, 200, 64), (64, 64, 32), (70, 130, 40), (333, 333, 64), (200, 67, 24)],
@@ -87,7 +102,8 @@ def test_attention(cuda, launched, queries, keys, width, causal, shared, dropout
     for again, first in zip(run(), fused, strict=True):
         assert_equal(again, first.numpy())
     unfuse(replace_op, get_backend(cuda))
-    assert_all_close(fused, run(), "bfloat16")
+    options = AttentionOptions(width**-0.5, causal, dropout)
+    assert_attention_close(fused, run(), "bfloat16", q, k, options)
 
 
 @pytest.mark.parametrize(("keys", "dropout"), [(4224, 0.0), (640, 0.1)])

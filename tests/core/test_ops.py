@@ -6,7 +6,7 @@ import scipy.special
 
 import minitorch_ut as mt
 from minitorch_ut import ops
-from tests.helpers import assert_close, assert_equal, normal
+from tests.helpers import assert_close, assert_equal, assert_rounded_once, normal
 
 UNARY = {
     **{
@@ -41,7 +41,8 @@ def test_unary_ops(device, dtype, rng, name):
     x[0, :4] = np.nan, np.inf, -np.inf, 0
     with np.errstate(all="ignore"):
         expected = UNARY[name](x.T)
-    assert_close(getattr(ops, name)(mt.tensor(x, dtype, device).T), expected, dtype)
+    result = getattr(ops, name)(mt.tensor(x, dtype, device).T)
+    assert_rounded_once(result.astype(dtype), expected, terms=0.01)
 
 
 @pytest.mark.parametrize("name", BINARY)
@@ -104,7 +105,7 @@ def test_strided_input(device, dtype):
 def test_reductions(device, dtype, rng, name, axis, keepdims):
     a = normal(rng, 3, 4, 5) * (rng.random((3, 4, 5)) < 0.7)
     result = getattr(mt.tensor(a, dtype, device).T, name)(axis, keepdims)
-    assert_close(result, getattr(a.T, name)(axis, keepdims=keepdims), dtype)
+    assert_rounded_once(result.astype(dtype), getattr(a.T, name)(axis, keepdims=keepdims))
 
 
 @pytest.mark.parametrize("name", ["argmax", "argmin"])

@@ -29,7 +29,8 @@ def test_images_stay_in_the_order_that_convolution_wants(device, rng):
 
 
 def test_running_statistics_under_capture(device, dtype):
-    layer = layers.BatchNorm1d(1, eps=0, momentum=0.5).to(device, dtype)
+    with pytest.warns(UserWarning, match="eps=0"):
+        layer = layers.BatchNorm1d(1, eps=0, momentum=0.5).to(device, dtype)
     step = mt.capture(layer)(lambda x: layer(x))
     for _ in range(3):
         assert step(np.array([[7.0], [9.0]])).tolist() == [[-1], [1]]

@@ -194,7 +194,8 @@ def test_an_id_out_of_range(device, bad):
 def test_a_ragged_vocabulary_is_padded_privately(device, dtype, rng):
     embedding = layers.Embedding(50257, 8)
     embedding.weight.assign(normal(rng, 50257, 8))
-    head, x, targets = layers.TiedHead(embedding), normal(rng, 2, 4, 8), np.full((2, 4), 50256)
+    # Small logits, since the exponential turns their rounding into each probability's own error.
+    head, x, targets = layers.TiedHead(embedding), normal(rng, 2, 4, 8) / 4, np.full((2, 4), 50256)
 
     def run(head):
         logits = head(x)

@@ -11,7 +11,7 @@ from minitorch_ut.backends import get_backend
 from minitorch_ut.backends.metal import graphs
 from minitorch_ut.backends.metal.primitives import MLX_TYPES, mx
 from tests.backends.metal.shim import primitives_of
-from tests.helpers import ROOT, assert_close, normal, small_gpt, training_step
+from tests.helpers import ROOT, assert_close, assert_equal, normal, small_gpt, training_step
 
 # The primitives that a step may use. MLX has a Metal kernel for each.
 ON_METAL = set(
@@ -19,7 +19,7 @@ ON_METAL = set(
     Abs Add AddMM Arange ArgReduce AsStrided AsType BitwiseBinary Broadcast Concatenate
     Copy CustomKernel Divide Equal Exp ExpandDims Expm1 Flatten Full Gather Greater GreaterEqual
     Less LessEqual Log LogicalAnd LogicalNot LogicalOr Matmul Maximum Minimum Multiply Negative
-    NotEqual Pad Reduce Reshape Scatter Select Slice SliceUpdate Sqrt Squeeze Subtract Tanh
+    NotEqual Pad Reduce Reshape Scatter Select Slice SliceUpdate Sqrt Square Squeeze Subtract Tanh
     Transpose Unflatten View
     """.split()
 )
@@ -143,6 +143,16 @@ def test_too_many_elements_are_refused(metal, monkeypatch):
     monkeypatch.setitem(get_backend(metal).info, "max_buffer_length", 2**40)
     with pytest.raises(ValueError, match=r"under 2\*\*31 elements"):
         ops.ones((2**16, 1), device=metal) * ops.ones(2**15, device=metal)
+
+
+@pytest.mark.parametrize("stored", ["float64", "float32", "bfloat16", "int64", "uint8", "bool"])
+@pytest.mark.parametrize("shape", [(1, 3), (3, 1), (1, 1, 1), (1,), (2, 3), (0, 1)])
+def test_arrays_that_run_backwards(metal, shape, stored):
+    values = np.arange(np.prod(shape)).reshape(shape).astype(stored)
+    for key in (np.s_[::-1], np.s_[..., ::-1], np.s_[::-2, None]):
+        assert_equal(mt.tensor(values[key], device=metal), values[key])
+        assert_equal(mt.tensor(values)[key].to(metal), values[key])
+        assert_equal(mt.tensor(values, device=metal)[key], values[key])
 
 
 def test_dlpack_copies_both_ways(metal, dtype, rng):

@@ -14,6 +14,7 @@ from tests.backends.metal.shim import launch_as_cpp
 from tests.backends.test_fused_ops import (
     Maker,
     assert_all_close,
+    assert_all_rounded_once,
     cross_entropy,
     layer_norm_backward,
     run_op,
@@ -60,7 +61,7 @@ def test_kernels_match_float64(launched, dtype, case):
     )
     assert launched[-1][0] == build.__name__
     assert launched[-1][1] in (shape[0], 1024)
-    assert_all_close(own, reference, dtype)
+    assert_all_rounded_once(own, reference)
 
 
 def test_a_gpt_gets_its_gradients_from_all_three(launched, dtype, rng):
@@ -90,6 +91,19 @@ def test_cross_entropy_at_its_edges(launched):
             loss.item()
         assert ops.isnan(grad[-1]).all()
     assert launched
+
+
+def test_a_kernel_that_is_wrong_only_in_small_elements_is_dropped(backend, monkeypatch):
+    if not backend.is_stand_in:
+        pytest.skip("edits the source on its way to the shim")
+
+    def flush_small(source):
+        return source.replace("(p - (i", "((p < 0.01f ? 0.0f : p) - (i")
+
+    monkeypatch.setattr(backend, "launch", functools.partial(launch_as_cpp, edit=flush_small))
+    monkeypatch.setattr(backend, "verdicts", {})
+    with pytest.warns(UserWarning, match="cross_entropy kernel for bfloat16 does not match"):
+        mt.cross_entropy(ops.zeros((8, 8), "bfloat16", "metal"), np.zeros(8, int))
 
 
 @pytest.mark.parametrize(
