@@ -1,17 +1,15 @@
 """Compiles the kernels in `kernels/` with NVRTC, and caches them on disk. It needs no GPU."""
 
-import contextlib
 import functools
-import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
+from minitorch_ut.backends import cache
 from minitorch_ut.backends.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8
 from minitorch_ut.errors import DeviceError
-from minitorch_ut.files import cache_folder
 
 SOURCES = Path(__file__).with_name("kernels")
 
@@ -49,6 +47,14 @@ def _call(function: Any, *args: Any) -> Any:
 @functools.cache
 def nvrtc_version() -> str:
     return ".".join(map(str, _call(nvrtc.nvrtcVersion)))
+
+
+def check_target(capability: int, driver_cuda: int) -> None:
+    """Raises unless NVRTC compiles for such a GPU, and a driver of that CUDA loads the result."""
+    if capability not in _call(nvrtc.nvrtcGetSupportedArchs):
+        raise DeviceError(f"NVRTC {nvrtc_version()} cannot compile for sm_{capability}")
+    if _call(nvrtc.nvrtcVersion)[0] > driver_cuda:
+        raise DeviceError(f"NVRTC {nvrtc_version()} is too new for a driver of CUDA {driver_cuda}")
 
 
 def instance_of(kernel: str, template: tuple[Any, ...]) -> tuple[str, str]:
@@ -95,18 +101,12 @@ def compile_kernel(
 
 
 def cached_kernel(file: str, instance: str, arch: str) -> Compiled:
-    """A cache file is the SHA-256 of the rest, the symbol, a newline and the cubin."""
+    """`compile_kernel`, through the cache on disk."""
+
+    def symbol_and_cubin() -> bytes:
+        compiled = compile_kernel(file, instance, arch)
+        return compiled.symbol.encode() + b"\n" + compiled.cubin
+
     identity = repr((instance, arch, nvrtc_version(), sources())).encode()
-    path = cache_folder() / f"{hashlib.sha256(identity).hexdigest()}.kernel"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():
-            symbol, _, cubin = stored[32:].partition(b"\n")
-            return Compiled(symbol.decode(), cubin)
-    compiled = compile_kernel(file, instance, arch)
-    body = compiled.symbol.encode() + b"\n" + compiled.cubin
-    # A cache that cannot be written costs only time.
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(hashlib.sha256(body).digest() + body)
-    return Compiled(compiled.symbol, compiled.cubin)
+    symbol, _, cubin = cache.cached(identity, ".kernel", symbol_and_cubin).partition(b"\n")
+    return Compiled(symbol.decode(), cubin)

@@ -1,14 +1,12 @@
 """How kernels are compiled, and how their work is shared among threads."""
 
-import zlib
+import functools
+import importlib
+import warnings
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
-import llvmlite.binding
 import numba
-from numba.core import cgutils
-from numba.core.compiler import Compiler
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 Floats: TypeAlias = NDArray[Any]
@@ -23,36 +21,40 @@ ELEMENTS_PER_WORKER = 8192
 _threads: int = numba.config.NUMBA_NUM_THREADS
 
 
-class SelfContained(Compiler):  # type: ignore[misc]
-    """Makes each kernel call its own copies of its helpers, as it does when loaded from the cache.
-
-    A fresh kernel would otherwise call their first copies, which were optimised once less and may
-    round differently. The first run on a machine could then not be resumed bit for bit.
-    """
-
-    def compile_extra(self, function: Kernel) -> Any:
-        codegen = self.state.targetctx.codegen()
-        library = self.state.library = codegen.create_library(function.__qualname__)
-        library.enable_object_caching()
-        optimize = library._optimize_final_module
-
-        def optimize_and_rename_helpers() -> None:
-            optimize()
-            defined = [x for x in library._final_module.functions if not x.is_declaration]
-            owner = next(x.name for x in defined if x.linkage.name == "external")
-            for helper in defined:
-                if helper.linkage.name.endswith("_odr") and not helper.name.startswith("NRT_"):
-                    helper.name += f".{zlib.crc32(owner.encode()):x}"
-
-        library._optimize_final_module = optimize_and_rename_helpers
-        return super().compile_extra(function)
+@functools.cache
+def _hooks() -> Any:
+    """The module `numba_hooks`, or None under a Numba whose internals differ."""
+    try:
+        hooks = importlib.import_module("minitorch_ut.backends.cpu.kernels.numba_hooks")
+        hooks.check()
+    except (AttributeError, ImportError) as error:
+        _warn_of_no_cache(
+            f"Numba {numba.__version__} is not supported ({error}); "
+            "`pip install .` in the minitorch_ut checkout installs a version that is"
+        )
+        return None
+    return hooks
 
 
-def _jit(*signature: str, **options: Any) -> Callable[[Kernel], Kernel]:
-    decorator: Callable[[Kernel], Kernel] = numba.njit(
-        *signature, cache=True, error_model="numpy", pipeline_class=SelfContained, **options
-    )
-    return decorator
+@functools.cache
+def _warn_of_no_cache(reason: str) -> None:
+    warnings.warn(f"every process compiles the CPU's kernels again, because {reason}", stacklevel=2)
+
+
+def _jit(signature: str | None = None, **options: Any) -> Callable[[Kernel], Kernel]:
+    def decorate(function: Kernel) -> Kernel:
+        # Without the hooks nothing is cached, so that every run still rounds as the first does.
+        hooks = _hooks()
+        pipeline = {"pipeline_class": hooks.SelfContained} if hooks else {}
+        kernel: Any = numba.njit(error_model="numpy", **pipeline, **options)(function)
+        if hooks and not hooks.enable_cache(kernel):
+            _warn_of_no_cache("no cache folder can be written; name one in NUMBA_CACHE_DIR")
+        if signature:
+            kernel.compile(signature)
+            kernel.disable_compile()
+        return cast(Kernel, kernel)
+
+    return decorate
 
 
 serial = _jit(fastmath=FAST_MATH)
@@ -72,28 +74,7 @@ def called_by_name(kernel: Any) -> Kernel:
 
     Numba would optimise each copy again, and three times over for a parallel loop.
     """
-    (compiled,) = kernel.overloads.values()
-    symbol, own = f"{kernel.__module__}.{kernel.__name__}", compiled.signature
-    address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
-    llvmlite.binding.add_symbol(symbol, address)
-
-    def generate(context: Any, builder: Any, given: Any, args: Any) -> Any:
-        calls, parts = context.call_conv, cgutils.unpack_tuple(builder, args[0])
-        casts = zip(parts, given.args[0], own.args, strict=True)
-        values = [context.cast(builder, *each) for each in casts]
-        prototype = calls.get_function_type(own.return_type, own.args)
-        function = cgutils.get_or_insert_function(builder.module, prototype, symbol)
-        status, result = calls.call_function(builder, function, own.return_type, own.args, values)
-        with cgutils.if_unlikely(builder, status.is_error):
-            calls.return_status_propagate(builder, status)
-        return result
-
-    @intrinsic
-    def call(_typing: Any, *arguments: Any) -> tuple[Any, Any]:
-        return own.return_type(numba.types.StarArgTuple.from_types(arguments)), generate
-
-    linked: Kernel = call
-    return linked
+    return cast(Kernel, hooks.link_by_name(kernel) if (hooks := _hooks()) else kernel)
 
 
 def limit_threads(count: int) -> None:

@@ -1,0 +1,145 @@
+"""What rests on Numba's internals. pyproject.toml admits only the versions that are tested.
+
+`jit.py` does without this module if it fails to import, or if `check` raises.
+"""
+
+import contextlib
+import functools
+import hashlib
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding
+import numba
+from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.core.compiler import Compiler, CompileResult
+from numba.core.funcdesc import FunctionDescriptor
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+from minitorch_ut.backends import cache
+
+# A kernel holds copies of helpers and constants from any of these files.
+BACKENDS = Path(__file__).parents[2]
+SOURCES = [*sorted(BACKENDS.glob("cpu/kernels/*.py")), BACKENDS / "composite/activations.py"]
+
+
+def check() -> None:
+    """Raises an AttributeError if this Numba lacks something that is used or replaced below."""
+    context = cpu_target.target_context
+    hooks = [
+        (Compiler, "compile_extra"),
+        (CompileResult, "library fndesc signature"),
+        (FunctionDescriptor, "llvm_func_name"),
+        (FunctionCache, "cache_path load_overload save_overload"),
+        (numba.njit(lambda: None), "_cache"),
+        (context.call_conv, "get_function_type call_function return_status_propagate"),
+        (
+            context.codegen().create_library("probe"),
+            "_final_module _optimize_final_module enable_object_caching get_pointer_to_function",
+        ),
+    ]
+    for owner, names in hooks:
+        for name in names.split():
+            getattr(owner, name)
+
+
+class SelfContained(Compiler):  # type: ignore[misc]
+    """Makes each kernel call its own copies of its helpers, as it does when loaded from the cache.
+
+    A fresh kernel would otherwise call their first copies, which were optimised once less and may
+    round differently. The first run on a machine could then not be resumed bit for bit.
+    """
+
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        codegen = self.state.targetctx.codegen()
+        library = self.state.library = codegen.create_library(function.__qualname__)
+        library.enable_object_caching()
+        optimize = library._optimize_final_module
+
+        def optimize_and_rename_helpers() -> None:
+            optimize()
+            defined = [x for x in library._final_module.functions if not x.is_declaration]
+            owner = next(x.name for x in defined if x.linkage.name == "external")
+            for helper in defined:
+                if helper.linkage.name.endswith("_odr") and not helper.name.startswith("NRT_"):
+                    helper.name += f".{zlib.crc32(owner.encode()):x}"
+
+        library._optimize_final_module = optimize_and_rename_helpers
+        return super().compile_extra(function)
+
+
+@functools.cache
+def sources_hash() -> bytes:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in SOURCES)).digest()
+
+
+class CheckedCache(FunctionCache):  # type: ignore[misc]
+    """Numba's cache of one function, with our checksum after each file's end.
+
+    By itself it would run damaged code, and would notice edits to the function's own file only.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        name = function.__qualname__.replace("<", "").replace(">", "")
+        self.pattern = f"{Path(function.__code__.co_filename).stem}.{name}-*.nb[ic]"
+        self.identity = sources_hash()
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        with contextlib.suppress(OSError):
+            self._remove_unchecked()
+            return super().load_overload(signature, context)
+        return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with contextlib.suppress(OSError):
+            self._remove_unchecked()
+            super().save_overload(signature, compiled)
+            for path in self._unchecked():
+                cache.write(path, self.identity, path.read_bytes())
+
+    def _unchecked(self) -> list[Path]:
+        paths = Path(self.cache_path).glob(self.pattern)
+        return [path for path in paths if cache.read(path, self.identity) is None]
+
+    def _remove_unchecked(self) -> None:
+        for path in self._unchecked():
+            path.unlink(missing_ok=True)
+
+
+def enable_cache(kernel: Any) -> bool:
+    """False if none of the folders that Numba tries can be written."""
+    try:
+        kernel._cache = CheckedCache(kernel.py_func)
+    except RuntimeError:
+        return False
+    return True
+
+
+def link_by_name(kernel: Any) -> Any:
+    """A function for kernels to call, which jumps to the one compiled copy of `kernel`."""
+    (compiled,) = kernel.overloads.values()
+    symbol, own = f"{kernel.__module__}.{kernel.__name__}", compiled.signature
+    address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+    llvmlite.binding.add_symbol(symbol, address)
+
+    def generate(context: Any, builder: Any, given: Any, args: Any) -> Any:
+        calls, parts = context.call_conv, cgutils.unpack_tuple(builder, args[0])
+        casts = zip(parts, given.args[0], own.args, strict=True)
+        values = [context.cast(builder, *each) for each in casts]
+        prototype = calls.get_function_type(own.return_type, own.args)
+        function = cgutils.get_or_insert_function(builder.module, prototype, symbol)
+        status, result = calls.call_function(builder, function, own.return_type, own.args, values)
+        with cgutils.if_unlikely(builder, status.is_error):
+            calls.return_status_propagate(builder, status)
+        return result
+
+    @intrinsic
+    def call(_typing: Any, *arguments: Any) -> tuple[Any, Any]:
+        return own.return_type(numba.types.StarArgTuple.from_types(arguments)), generate
+
+    return call
