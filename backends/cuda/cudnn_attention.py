@@ -58,7 +58,20 @@ class AttentionPlan(Plan):
         for output, geometry in zip(outputs, problem.arrays[len(self.ports) :], strict=True):
             self._add_output(output, geometry, FLOAT if len(self.ports) == 4 else BF16)
         self.ports += extra_ports
-        self._build(problem)
+        self._build()
+
+
+def plan_attention(
+    cudnn: Cudnn,
+    arrays: Sequence[Array],
+    bias: Array | None,
+    options: AttentionOptions,
+    deterministic: bool,
+) -> Plan:
+    """Forward or backward, by the number of `arrays`, which `Problem` lists."""
+    bias_geometry = None if bias is None else _geometry(bias)
+    problem = Problem(tuple(map(_geometry, arrays)), bias_geometry, options, deterministic)
+    return cudnn.plan(AttentionPlan, problem)
 
 
 def attend(
@@ -69,10 +82,8 @@ def attend(
     options: AttentionOptions,
     deterministic: bool = False,
 ) -> None:
-    """Forward or backward, by the number of `arrays`, which `Problem` lists."""
+    """Runs `plan_attention`'s plan on these arrays."""
     addresses = [address(x) for x in (*arrays, bias) if x is not None]
     if key is not None:
         addresses += [address(key), address(key) + key.itemsize]
-    bias_geometry = None if bias is None else _geometry(bias)
-    problem = Problem(tuple(map(_geometry, arrays)), bias_geometry, options, deterministic)
-    cudnn.run(AttentionPlan, problem, addresses)
+    plan_attention(cudnn, arrays, bias, options, deterministic).run(addresses)

@@ -42,7 +42,7 @@ class ConvPlan(Plan):
             **{name: list(getattr(window, name)) for name in ("padding", "stride", "dilation")},
         )
         self._add_output(output, result, problem.data_type)
-        self._build(problem, ("A", "FALLBACK"), problem.forbidden)
+        self._build(("A", "FALLBACK"), problem.forbidden)
 
 
 def convolve(
@@ -55,4 +55,4 @@ def convolve(
         forbidden += ["TENSOR_CORE", "DOWN_CONVERT_INPUTS"]
     data_type = BF16 if out.dtype == BFLOAT16 else FLOAT
     problem = Problem(names, (a.shape, b.shape, out.shape), data_type, window, tuple(forbidden))
-    cudnn.run(ConvPlan, problem, [address(x) for x in (a, b, out)])
+    cudnn.plan(ConvPlan, problem).run([address(x) for x in (a, b, out)])

@@ -2,40 +2,43 @@
 
 import functools
 import importlib
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import cupy
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
+from minitorch_ut.backends.cuda.machine import install_advice
 from minitorch_ut.backends.layout import Shape
 from minitorch_ut.errors import DeviceError
 
 BF16, FLOAT, INT64 = "BFLOAT16", "FLOAT", "INT64"
 # A shape, and strides in elements.
 Geometry = tuple[Shape, Shape]
+# cuDNN 9.11 dropped Volta.
+OLDEST_CAPABILITY = 75
+
+
+class Refused(DeviceError):  # noqa: N818
+    """cuDNN cannot run this problem: it has no kernel for it, or it failed to load."""
 
 
 @functools.cache
 def _library() -> Any:
     """Loaded on first use: a model that needs none of it should not wait for it."""
     try:
-        # The front end looks for the library as it is imported.
-        load_nvidia_dynamic_lib("cudnn")
+        # cuDNN and its front end open these by their bare names, which finds a wheel's copy only
+        # if that is loaded already.
+        for name in ("cudart", "nvrtc", "cublasLt", "cudnn"):
+            load_nvidia_dynamic_lib(name)
         return importlib.import_module("cudnn")
     except (ImportError, OSError, RuntimeError) as error:
-        raise DeviceError(
-            f"cuDNN failed to load ({error}); it comes with the cuda12 and cuda13 extras, "
-            'as in `pip install ".[cuda13]"`'
-        ) from error
+        raise Refused(f"cuDNN failed to load ({error}); {install_advice()}") from error
 
 
 def _type(name: str) -> Any:
     return getattr(_library().data_type, name)
-
-
-class Refused(DeviceError):  # noqa: N818
-    """cuDNN has no kernel for this problem."""
 
 
 class Plan:
@@ -60,21 +63,16 @@ class Plan:
         output.set_data_type(_type(data_type))
         self.ports.append(output)
 
-    def _build(
-        self, problem: Any, modes: Sequence[str] = ("A",), without: Sequence[str] = ()
-    ) -> None:
+    def _build(self, modes: Sequence[str] = ("A",), without: Sequence[str] = ()) -> None:
         """`without` names the numerical notes that a kernel must not have."""
-        try:
-            self.graph.validate()
-            self.graph.build_operation_graph()
-            self.graph.create_execution_plans([getattr(_library().heur_mode, x) for x in modes])
-            if without:
-                notes = [getattr(_library().numerical_note, x) for x in without]
-                self.graph.deselect_numeric_notes(notes)
-            self.graph.check_support()
-            self.graph.build_plans()
-        except _library().cudnnGraphNotSupportedError as error:
-            raise Refused(f"cuDNN refused {problem}: {error}") from None
+        self.graph.validate()
+        self.graph.build_operation_graph()
+        self.graph.create_execution_plans([getattr(_library().heur_mode, x) for x in modes])
+        if without:
+            notes = [getattr(_library().numerical_note, x) for x in without]
+            self.graph.deselect_numeric_notes(notes)
+        self.graph.check_support()
+        self.graph.build_plans()
         self.workspace_bytes = max(self.graph.get_workspace_size(), 1)
 
     def run(self, addresses: Sequence[int]) -> None:
@@ -85,19 +83,48 @@ class Plan:
 
 class Cudnn:
     def __init__(self) -> None:
-        self.version: str = _library().backend_version_string()
-        self._handle = _library().create_handle()
-        # Plans are never dropped: a captured graph may hold their kernels.
-        self._plans: dict[Hashable, Plan | Refused] = {}
+        self._handle: Any = None
+        # A plan, or why there is none. Plans are never dropped: a captured graph may hold their
+        # kernels.
+        self._plans: dict[Hashable, Plan | str] = {}
+        self._warned_of: set[str] = set()
 
-    def run(self, kind: Callable[..., Plan], problem: Hashable, addresses: Sequence[int]) -> None:
-        # Before planning too, which asks about the handle's stream: the last one may be gone.
-        _library().set_stream(self._handle, cupy.cuda.get_current_stream().ptr)
+    @property
+    def version(self) -> str:
+        return str(_library().backend_version_string())
+
+    def plan(self, kind: Callable[..., Plan], problem: Hashable) -> Plan:
+        """The plan for `problem`, ready to run on the current stream; or raises `Refused`."""
+        if self._handle is not None:
+            self._follow_stream()
         if problem not in self._plans:
             try:
-                self._plans[problem] = kind(self._handle, problem)
+                self._plans[problem] = self._new_plan(kind, problem)
             except Refused as error:
-                self._plans[problem] = Refused(*error.args)
-        if isinstance(plan := self._plans[problem], Refused):
-            raise Refused(*plan.args)
-        plan.run(addresses)
+                self._plans[problem] = str(error)
+        if isinstance(plan := self._plans[problem], str):
+            raise Refused(plan)
+        return plan
+
+    def _new_plan(self, kind: Callable[..., Plan], problem: Hashable) -> Plan:
+        library = _library()
+        try:
+            if self._handle is None:
+                self._handle = library.create_handle()
+                self._follow_stream()
+            return kind(self._handle, problem)
+        # Its front end reports a library that it cannot load, and some refusals, as the last two.
+        except (library.cudnnGraphNotSupportedError, ImportError, RuntimeError) as error:
+            reason = " ".join(str(error).split())[:300]
+            raise Refused(f"cuDNN refused it ({reason})") from None
+
+    def _follow_stream(self) -> None:
+        """Planning needs this too: it asks about the handle's stream, and the last may be gone."""
+        _library().set_stream(self._handle, cupy.cuda.get_current_stream().ptr)
+
+    def warn_once(self, op: str, shape: Shape, refusal: Refused) -> None:
+        """Says that `op` falls back to matmuls, the first time that it does."""
+        if op not in self._warned_of:
+            self._warned_of.add(op)
+            message = f"{op} of {shape} runs as matmuls, with more time and memory: {refusal}"
+            warnings.warn(message, stacklevel=2)

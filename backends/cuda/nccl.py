@@ -10,6 +10,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 from minitorch_ut.backends.composite.ranks import Communicator
 from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.cuda.launch import address
+from minitorch_ut.backends.cuda.machine import install_advice
 from minitorch_ut.backends.dtypes import FLOAT32, FLOAT64
 from minitorch_ut.errors import DeviceError
 
@@ -25,9 +26,7 @@ class Nccl:
             self._library = importlib.import_module("cupy.cuda.nccl")
             own = self._library.get_unique_id()
         except (AttributeError, ImportError, OSError, RuntimeError) as error:
-            raise DeviceError(
-                f"NCCL failed to load ({error}); it comes with the cuda12 and cuda13 extras"
-            ) from error
+            raise DeviceError(f"NCCL failed to load ({error}); {install_advice()}") from error
         first = bytes(communicator.gather(np.frombuffer(own, np.uint8).tolist())[0])
         self._ranks = self._library.NcclCommunicator(communicator.size, first, communicator.rank)
         # Never destroyed: that would wait forever for the graphs that still refer to it.

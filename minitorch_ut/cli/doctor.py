@@ -22,9 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     print(f"minitorch_ut {__version__}, Python {platform.python_version()}, {platform.platform()}")
+    failures: list[str] = []
     print("\nDevices")
     for kind, found in survey().items():
-        print(f"  {kind}: {_describe(found)}")
+        print(f"  {kind}: {_describe(found, failures)}")
     backends = present_backends()
     print(f"  auto chooses {get_backend('auto').device}")
 
@@ -36,7 +37,6 @@ def run(options: argparse.Namespace) -> int:
     print("\nRelative error against float64 on the CPU (a first run compiles the kernels)")
     columns = [(backend.device, dtype) for backend in backends for dtype in TOLERANCES]
     on_a_mac = any(x.device == "metal" and not x.is_stand_in for x in backends)
-    failures: list[str] = []
     for size in [QUICK, REALISTIC] if options.thorough or on_a_mac else [QUICK]:
         rows = [[name, *(_check(name, size, *x, failures) for x in columns)] for name in CHECKS]
         _print_table([[" x ".join(map(str, size)), *(" ".join(x) for x in columns)], *rows])
@@ -45,13 +45,15 @@ def run(options: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
-def _describe(found: Backend | DeviceError) -> str:
+def _describe(found: Backend | DeviceError, failures: list[str]) -> str:
     if isinstance(found, DeviceError):
         return str(found)
     try:
         facts = found.versions()
     except DeviceError as error:
-        return str(error)
+        # The comparisons can pass without the library, on slower paths.
+        failures.append(f"{found.device}: {error}")
+        return f"{found.hardware()}\n    {error}"
     return f"{found.hardware()}\n    " + ", ".join(
         f"{name} {value}" for name, value in facts.items()
     )

@@ -106,6 +106,14 @@ def _llama_attention(width: int) -> mt.Layer:
     return layers.MultiHeadAttention(width, heads, True, kv_heads=heads // 2, rotary_base=1e4)
 
 
+def _padded_attention(size: Size, device: str, dtype: str) -> list[mt.Tensor]:
+    """With a mask, attention goes to cuDNN on Hopper too."""
+    x = mt.tensor(_values(size.batch, 2, size.length, 32), dtype, device)
+    lengths = size.length - 3 * np.arange(size.batch)
+    y, saved = ops.attention(x / 2, x[::-1], x, key_lengths=lengths)
+    return [y, *ops.attention_backward(x[:, ::-1], saved)]
+
+
 def _decoding(size: Size, device: str, dtype: str) -> list[mt.Tensor]:
     mt.seed(0)
     model = layers.Sequential(
@@ -152,6 +160,7 @@ CHECKS: dict[str, Check] = {
     "Embedding": _layer(lambda width: layers.Embedding(width, 24), takes_ids=True),
     "attention": _layer(lambda width: layers.MultiHeadAttention(width, width // 32, causal=True)),
     "rotary, grouped attention": _layer(_llama_attention),
+    "padded attention": _padded_attention,
     "convolution": _layer(lambda _: _AsImages(layers.Conv2d(8, 16, 3, 2, 1, groups=2))),
     "pooling": _layer(lambda _: _AsImages(layers.MaxPool2d(2), layers.AvgPool2d(3, 1, 1))),
     "BatchNorm": _layer(lambda _: _AsImages(layers.BatchNorm2d(8))),

@@ -7,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from minitorch_ut.errors import DeviceError
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.nvrtc
 
 KERNELS = ROOT / "backends/cuda/kernels"
-ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_120"]
+ARCHITECTURES = ["sm_70", "sm_75", "sm_80", "sm_86", "sm_90", "sm_120"]
 
 
 def module(name):
@@ -36,6 +37,8 @@ def test_every_kernel_is_listed():
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_kernels_compile_and_none_spills_on_hopper(arch):
     catalog, inspector = module("catalog"), module("inspector")
+    if arch == "sm_70" and not module("compiler").nvrtc_version().startswith("12."):
+        pytest.skip("CUDA 13 dropped Volta")
 
     def spilled_bytes(kernel):
         return inspector.resources(inspector.build(*kernel, arch, False, "full"))[1]
@@ -56,6 +59,15 @@ def test_elementwise_ops_compile(compiler, op):
     for name in types:
         instance = f"elementwise<op_{op}, 2, {name}, {name}, {name}, Number, Number>"
         assert compiler.compile_kernel("elementwise.cu", instance, "sm_90").cubin
+
+
+def test_a_card_or_a_driver_that_nvrtc_does_not_suit_is_named(compiler):
+    major = int(compiler.nvrtc_version().partition(".")[0])
+    compiler.check_target(module("machine").OLDEST_CAPABILITY[major], major)
+    with pytest.raises(DeviceError, match="cannot compile for sm_35"):
+        compiler.check_target(35, major)
+    with pytest.raises(DeviceError, match=f"too new for a driver of CUDA {major - 1}"):
+        compiler.check_target(90, major - 1)
 
 
 def test_a_damaged_cache_file_is_compiled_again(compiler, tmp_path, monkeypatch):

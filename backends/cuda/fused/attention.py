@@ -13,7 +13,8 @@ import numpy as np
 
 from minitorch_ut.backends.composite import Arrays
 from minitorch_ut.backends.contract import Array
-from minitorch_ut.backends.cuda.cudnn_attention import attend
+from minitorch_ut.backends.cuda.cudnn_attention import attend, plan_attention
+from minitorch_ut.backends.cuda.cudnn_graphs import Refused
 from minitorch_ut.backends.cuda.fused.base import FusedOps, can_add_into, has_kernel
 from minitorch_ut.backends.cuda.hopper_attention import Attention, takes
 from minitorch_ut.backends.cuda.launch import BLOCK, WARP, address, blocks_for
@@ -21,6 +22,7 @@ from minitorch_ut.backends.cuda.tensor_maps import has_aligned_rows
 from minitorch_ut.backends.dtypes import BFLOAT16, BOOL, FLOAT32, DType
 from minitorch_ut.backends.options import AttentionOptions
 from minitorch_ut.backends.settings import settings
+from minitorch_ut.errors import DeviceError
 
 # `Mask` of softmax.cu.
 MASK = struct.Struct("=Q7q")
@@ -128,18 +130,16 @@ class AttentionOps(FusedOps):
         """bfloat16, head width 8n up to 128"""
         can_own = self.capability == 90 and allow is None and takes(q, k, v, options)
         is_long = k.shape[2] > (LONG_CONTEXT_WITH_DROPOUT if options.dropout else LONG_CONTEXT)
-        by_cudnn = (is_long or not can_own) and self.suits_cudnn(q, k, v, allow, options)
-        if not (can_own or by_cudnn):
+        if (is_long or not can_own) and self.suits_cudnn(q, k, v, allow, options):
+            try:
+                return self._cudnn_attention(q, k, v, allow, key, options)
+            except Refused as refusal:
+                if not can_own:
+                    self.cudnn.warn_once("attention", q.shape, refusal)
+        if not can_own:
             return super().attention(q, k, v, allow, key, options)
-        batch, heads, length, width = q.shape
-        out = self.empty((batch, length, heads, width), BFLOAT16)
-        if not by_cudnn:
-            return out, self._own_attention(q, k, v, key, options).forward(out.swapaxes(1, 2))
-        stats = self.empty((batch, heads, length, 1), FLOAT32)
-        bias, sees, options = self._bias(q, k, allow, options)
-        arrays = *map(self._aligned, (q, k, v)), out.swapaxes(1, 2), stats
-        attend(self.cudnn, arrays, bias, key, options)
-        return self._zero_unless(sees, out), stats
+        out = self.empty(q.swapaxes(1, 2).shape, BFLOAT16)
+        return out, self._own_attention(q, k, v, key, options).forward(out.swapaxes(1, 2))
 
     def attention_backward(
         self,
@@ -159,13 +159,17 @@ class AttentionOps(FusedOps):
             return super().attention_backward(grad, q, k, v, out, memo, allow, key, options, joined)
         if memo.ndim == 3:
             return self._own_backward((grad, q, k, v, out, memo, allow, key, options, joined), None)
-        results, grads = self._empty_attention_grads(q, k, v, joined)
-        bias, sees, options = self._bias(q, k, allow, options)
-        grad = self._zero_unless(sees, grad.swapaxes(1, 2)).swapaxes(1, 2)
-        arrays = *map(self._aligned, (q, k, v)), out, memo, self._aligned(grad), *grads
-        quicker = self.capability == 90 and k.shape[2] <= SHORT_CONTEXT
-        attend(self.cudnn, arrays, bias, key, options, settings.deterministic or quicker)
-        return results
+        try:
+            return self._cudnn_backward(grad, q, k, v, out, memo, allow, key, options, joined)
+        except Refused as refusal:
+            if options.dropout:
+                raise DeviceError(
+                    f"only cuDNN knows the dropout mask of this attention, but {refusal}; "
+                    "call it without dropout, or in float32"
+                ) from None
+            self.cudnn.warn_once("attention", q.shape, refusal)
+        _, weights = super().attention(q, k, v, allow, key, options)
+        return super().attention_backward(grad, q, k, v, out, weights, allow, key, options, joined)
 
     def attention_backward_and_sum(self, inputs: list[Any], total: Array) -> Arrays:
         """bfloat16 on sm_90, head width 8n up to 64"""
@@ -173,6 +177,50 @@ class AttentionOps(FusedOps):
         if memo is None or memo.ndim != 3 or not can_add_into(total) or settings.deterministic:
             return super().attention_backward_and_sum(inputs, total)
         return *self._own_backward(inputs, total), None
+
+    def _cudnn_attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        allow: Array | None,
+        key: Array | None,
+        options: AttentionOptions,
+    ) -> Arrays:
+        out = self.empty(q.swapaxes(1, 2).shape, BFLOAT16)
+        stats = self.empty((*q.shape[:3], 1), FLOAT32)
+        bias, sees, options = self._bias(q, k, allow, options)
+        inputs, result = [self._aligned(x) for x in (q, k, v)], out.swapaxes(1, 2)
+        if options.dropout:
+            # No other backward can draw cuDNN's mask, so ask now whether its own will run. The
+            # gradients usually lie as their values do, and then backward reuses this plan.
+            arrays = *inputs, result, stats, result, *inputs
+            plan_attention(self.cudnn, arrays, bias, options, self._deterministic_backward(k))
+        attend(self.cudnn, (*inputs, result, stats), bias, key, options)
+        return self._zero_unless(sees, out), stats
+
+    def _cudnn_backward(
+        self,
+        grad: Array,
+        q: Array,
+        k: Array,
+        v: Array,
+        out: Array,
+        stats: Array,
+        allow: Array | None,
+        key: Array | None,
+        options: AttentionOptions,
+        joined: bool,
+    ) -> Arrays:
+        results, grads = self._empty_attention_grads(q, k, v, joined)
+        bias, sees, options = self._bias(q, k, allow, options)
+        grad = self._zero_unless(sees, grad.swapaxes(1, 2)).swapaxes(1, 2)
+        arrays = *map(self._aligned, (q, k, v)), out, stats, self._aligned(grad), *grads
+        attend(self.cudnn, arrays, bias, key, options, self._deterministic_backward(k))
+        return results
+
+    def _deterministic_backward(self, k: Array) -> bool:
+        return settings.deterministic or (self.capability == 90 and k.shape[2] <= SHORT_CONTEXT)
 
     def _own_attention(
         self, q: Array, k: Array, v: Array, key: Array | None, options: AttentionOptions

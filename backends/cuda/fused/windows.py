@@ -7,7 +7,7 @@ import numpy as np
 from minitorch_ut.backends.composite import Arrays
 from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.cuda.cudnn_conv import FORWARD, INPUT_GRAD, WEIGHT_GRAD, convolve
-from minitorch_ut.backends.cuda.cudnn_graphs import Refused
+from minitorch_ut.backends.cuda.cudnn_graphs import OLDEST_CAPABILITY, Refused
 from minitorch_ut.backends.cuda.fused.base import FusedOps, has_kernel
 from minitorch_ut.backends.cuda.launch import blocks_for, pack_size
 from minitorch_ut.backends.dtypes import INT32
@@ -36,12 +36,13 @@ class WindowOps(FusedOps):
     ) -> Array | None:
         """One of cuDNN's passes, if it takes it."""
         suits = has_kernel(a, b) and self.multiplies_into(a.dtype, a.dtype)
-        if not (suits and _pads_evenly(image, window)):
+        if not (suits and self.capability >= OLDEST_CAPABILITY and _pads_evenly(image, window)):
             return None
         out = self.empty(shape, a.dtype)
         try:
             convolve(self.cudnn, names, out, self.pack_aligned(a), self.pack_aligned(b), window)
-        except Refused:
+        except Refused as refusal:
+            self.cudnn.warn_once("convolution", image, refusal)
             return None
         return out
 
