@@ -3,12 +3,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# With an NVIDIA driver, the extra for its version of CUDA. `make train EXTRAS=` installs none.
-EXTRAS ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *(1[23])\..*/cuda\1/p')
+# With an NVIDIA GPU, the extra that suits it, its driver and what the environment already holds.
+# `make train EXTRAS=` installs none. With -S, Python ignores packages outside that environment.
+ifeq ($(origin EXTRAS),undefined)
+EXTRAS := $(shell $(or $(wildcard $(BIN)/python),$(PYTHON) -S) backends/cuda/machine.py)
+endif
 INSTALL := $(BIN)/python -m pip install --quiet
 BASE := $(VENV)/installed-with-$(EXTRAS)
 
-.PHONY: train test lint parity metal kernels mpi packaging benchmark
+.PHONY: train test lint parity metal kernels mpi packaging lowest properties benchmark
 
 train: $(BASE)
 	$(BIN)/minitorch-ut train --recipe fast $(ARGS)
@@ -48,6 +51,19 @@ mpi: $(VENV)/dev
 packaging: $(VENV)/dev
 	$(INSTALL) build "uv>=0.11"
 	$(BIN)/pytest -m packaging
+
+# The CPU's kernels on the oldest wheels that pyproject.toml admits, in an environment of their own.
+lowest: LOWEST = $(VENV)/lowest
+lowest: $(VENV)/dev
+	$(INSTALL) "uv>=0.11"
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip install --system-certs --python $(LOWEST) --resolution lowest-direct --only-binary :all: \
+		--requirements pyproject.toml --extra hub --extra plot "pytest>=8"
+	NUMBA_CACHE_DIR=$(LOWEST)/cache $(LOWEST)/bin/pytest tests/backends $(ARGS)
+
+# The property tests, on many more cases than `make test` draws.
+properties: $(VENV)/dev
+	MINITORCH_UT_LONG_RUN=1 $(BIN)/pytest tests/properties $(ARGS)
 
 benchmark: $(BASE)
 	$(INSTALL) torch==2.13.0 "transformers>=5,<6" optax "jax$(if $(EXTRAS),[$(EXTRAS)])"

@@ -1,5 +1,12 @@
 """A deep-learning framework with no autograd: layers write their own backward."""
 
+from pathlib import Path as _Path
+
+# In a checkout, backends/, layers/ and models/ lie beside this package and are linked into it.
+# Where git makes no symbolic links, as on Windows, they are imported from where they lie.
+if not (_Path(__file__).parent / "layers").is_dir():
+    __path__.append(str(_Path(__file__).parent.parent))
+
 from minitorch_ut import init, layers, models, ops
 from minitorch_ut.core.capture import capture
 from minitorch_ut.core.checkpoint import load, save
