@@ -95,11 +95,15 @@ def test_a_wheel_holds_every_source_and_nothing_else(route, symlinks, tmp_path):
 def test_a_checkout_runs_where_it_lies(editable, symlinks, tmp_path):
     source = clone(tmp_path, symlinks)
     # The dependencies come from this environment; its own editable install does not.
-    paths = [sysconfig.get_path("purelib"), *[str(source)] * (not editable)]
-    python = [sys.executable, "-S"]
+    dependencies = sysconfig.get_path("purelib")
     if editable:
-        python = [installed(tmp_path, "--no-deps", "--editable", source) / "bin/python"]
-    environment = ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(paths)}
+        home = installed(tmp_path, "--no-deps", "--editable", source)
+        (site,) = home.glob("lib/*/site-packages")
+        (site / "dependencies.pth").write_text(dependencies)
+        python, environment = [home / "bin/python"], ENVIRONMENT
+    else:
+        python = [sys.executable, "-S"]
+        environment = ENVIRONMENT | {"PYTHONPATH": os.pathsep.join([str(source), dependencies])}
     files = run(*python, "-c", PRINT_WHERE_IT_RUNS_FROM, cwd=tmp_path, env=environment)
     for file, name in zip(files.splitlines(), FOLDERS, strict=True):
         assert (source / name / "__init__.py").samefile(file)
@@ -148,7 +152,7 @@ def test_the_cuda_extras_resolve(major):
 
 def resolved(platform, macos, *flags):
     command = "-m uv pip compile pyproject.toml --system-certs --no-header --python-platform"
-    environment = os.environ | {"MACOSX_DEPLOYMENT_TARGET": macos}
+    environment = os.environ | {"MACOSX_DEPLOYMENT_TARGET": macos, "UV_PYTHON_DOWNLOADS": "never"}
     return run(sys.executable, *command.split(), platform, *flags, cwd=ROOT, env=environment)
 
 
@@ -170,5 +174,8 @@ def test_mlx_is_left_out_before_macos_14(release, wanted):
 def test_other_machines_need_no_compiler(platform, python):
     """Installers take the newest version, even where only an older one has a wheel."""
     flags = "--python-version", python, "--extra", "hub", "--extra", "plot"
-    with_wheels = resolved(platform, "13.0", *flags, "--only-binary", ":all:")
-    assert resolved(platform, "13.0", *flags) == with_wheels
+    # uv cannot be told Darwin's release, which leaves MLX out on macOS 13. It takes an old MLX
+    # instead, and Python 3.14 has none.
+    macos = "14.0" if (platform, python) == ("aarch64-apple-darwin", "3.14") else "13.0"
+    with_wheels = resolved(platform, macos, *flags, "--only-binary", ":all:")
+    assert resolved(platform, macos, *flags) == with_wheels
