@@ -8,7 +8,7 @@ from minitorch_ut import ops
 from minitorch_ut.core import modes
 from minitorch_ut.core.layer import Layer, as_input
 from minitorch_ut.core.ops.attention import self_attention_backward
-from minitorch_ut.core.ops.checks import as_number, check_sizes
+from minitorch_ut.core.ops.checks import as_flag, as_number, check_sizes
 from minitorch_ut.core.ops.creation import tensor
 from minitorch_ut.core.ops.positions import BACKWARDS, FORWARDS, as_base, turn
 from minitorch_ut.core.tensor import Tensor
@@ -43,7 +43,8 @@ class MultiHeadAttention(Layer):
         super().__init__()
         name, kv_heads = "MultiHeadAttention", heads if kv_heads is None else kv_heads
         check_heads(name, width, heads, kv_heads, rotary_base)
-        self.width, self.heads, self.kv_heads, self.causal = width, heads, kv_heads, causal
+        self.width, self.heads, self.kv_heads = width, heads, kv_heads
+        self.causal = as_flag(name, "causal", causal)
         self.rotary_base = rotary_base
         self.dropout = as_number(name, "dropout", dropout, high=1)
         self.qkv = Linear(width, self._columns(2).stop, bias)

@@ -8,6 +8,7 @@ from typing import Any
 from minitorch_ut.backends.dtypes import FLOATS
 from minitorch_ut.core.calls import Spec
 from minitorch_ut.core.layer import Layer, discard_call
+from minitorch_ut.core.ops.checks import as_flag
 from minitorch_ut.core.ops.creation import zeros
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, DTypeError
@@ -75,7 +76,7 @@ class Sequential(Chain):
 
     def __init__(self, *layers: Layer | Mapping[str, Layer], fuse: bool = True) -> None:
         super().__init__()
-        self._fuses = bool(fuse)
+        self._fuses = as_flag("Sequential", "fuse", fuse)
         if len(layers) == 1 and isinstance(layers[0], Mapping):
             named: dict[str, Any] = dict(layers[0])
         else:

@@ -2,7 +2,7 @@
 
 from minitorch_ut import ops
 from minitorch_ut.core.layer import Layer
-from minitorch_ut.core.ops.checks import check_sizes
+from minitorch_ut.core.ops.checks import as_flag, check_sizes
 from minitorch_ut.core.ops.dense import check_activation
 from minitorch_ut.core.parameter import Parameter, grad_buffer
 from minitorch_ut.core.tensor import Tensor
@@ -32,7 +32,7 @@ class Linear(Layer):
             return (ops.rand(shape) - 0.5) * (2 * bound)
 
         self.weight = first_matrix((in_features, out_features), draw)
-        self.bias = Parameter(draw((out_features,))) if bias else None
+        self.bias = Parameter(draw((out_features,))) if as_flag("Linear", "bias", bias) else None
         self.activation = activation
 
     def forward(

@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-from minitorch_ut.core.ops.checks import as_number, check_sizes
+from minitorch_ut.core.ops.checks import as_flag, as_number, check_sizes
 from minitorch_ut.layers import (
     Dropout,
     Embedding,
@@ -35,6 +35,7 @@ class LlamaConfig(Sizes):
         super().__post_init__()
         object.__setattr__(self, "kv_heads", self.kv_heads or self.heads)
         object.__setattr__(self, "hidden", self.hidden or -(-self.width // 12) * 32)
+        as_flag("LlamaConfig", "tied", self.tied)
         check_sizes("LlamaConfig", hidden=self.hidden)
         check_heads("LlamaConfig", self.width, self.heads, self.kv_heads, self.rotary_base)
         as_number("LlamaConfig", "eps", self.eps)

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from minitorch_ut.backends import get_backend
 from minitorch_ut.backends.settings import settings
 from minitorch_ut.core import dispatch, tracing
+from minitorch_ut.core.ops.checks import as_flag
 
 # Whether layers save for backward; `None` leaves that to the outermost layer's mode.
 _saving: ContextVar[bool | None] = ContextVar("saving", default=None)
@@ -36,13 +37,13 @@ def enable_grad() -> Iterator[None]:
 def deterministic(enabled: bool = True) -> None:
     """Make runs repeat bit for bit on one machine: no float atomics, no choice made by timing."""
     tracing.forbid("mt.deterministic")
-    settings.deterministic = bool(enabled)
+    settings.deterministic = as_flag("deterministic", "enabled", enabled)
 
 
 def allow_tf32(enabled: bool = True) -> None:
     """Let float32 matmuls on a GPU round their inputs to 10 bits, for speed. Off at the start."""
     tracing.forbid("mt.allow_tf32")
-    settings.allow_tf32 = bool(enabled)
+    settings.allow_tf32 = as_flag("allow_tf32", "enabled", enabled)
 
 
 def synchronize(device: str = "auto") -> None:

@@ -9,6 +9,7 @@ from minitorch_ut.backends.dtypes import FLOAT32, FLOAT64, FLOATS, DType, as_dty
 from minitorch_ut.core import calls, interruptions, tracing
 from minitorch_ut.core.members import Holder, members_of, modules_of, named_tensors_of, tensors_of
 from minitorch_ut.core.ops import creation
+from minitorch_ut.core.ops.checks import as_flag
 from minitorch_ut.core.parameter import Owned, Parameter
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, CaptureError, DTypeError
@@ -84,7 +85,7 @@ class Module(Holder):
     def train(self, mode: bool = True) -> Self:
         tracing.forbid("switching between train() and eval()")
         for module in modules_of(self):
-            module.training = bool(mode)
+            module.training = as_flag("train", "mode", mode)
         return self
 
     def eval(self) -> Self:

@@ -8,6 +8,7 @@ from minitorch_ut.backends.composite import Backend
 from minitorch_ut.backends.dtypes import FLOAT32, FLOATS, DType, arithmetic_dtype
 from minitorch_ut.core import interruptions, tracing
 from minitorch_ut.core.ops import creation
+from minitorch_ut.core.ops.checks import as_flag
 from minitorch_ut.core.storage import Storage
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.core.watching import Watched, attributes_of
@@ -122,7 +123,7 @@ class Parameter(Owned):
     @frozen.setter
     def frozen(self, frozen: bool) -> None:
         tracing.forbid("freezing or unfreezing")
-        self._frozen = bool(frozen)
+        self._frozen = as_flag("Parameter", "frozen", frozen)
 
     def accumulate(self, gradient: Any) -> None:
         """Add `gradient`, of exactly this shape, to `.grad`; nothing, if this is frozen."""

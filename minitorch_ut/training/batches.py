@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minitorch_ut.core.ops.checks import check_sizes
+from minitorch_ut.core.ops.checks import as_flag, check_sizes
 from minitorch_ut.core.ops.random import as_seed
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, ShapeError
@@ -28,6 +28,8 @@ class Batches:
         drop_last: bool = False,
     ) -> None:
         check_sizes("Batches", batch_size=batch_size)
+        shuffle = as_flag("Batches", "shuffle", shuffle)
+        drop_last = as_flag("Batches", "drop_last", drop_last)
         self._arrays = [x if isinstance(x, Tensor) else np.asarray(x) for x in arrays]
         lengths = {x.shape[:1] for x in self._arrays}
         if len(lengths) != 1 or () in lengths:

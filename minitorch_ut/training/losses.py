@@ -12,7 +12,7 @@ from minitorch_ut import ops
 from minitorch_ut.backends.dtypes import arithmetic_dtype
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.layer import Layer, as_input
-from minitorch_ut.core.ops.checks import as_number, check_shape, check_sizes
+from minitorch_ut.core.ops.checks import as_flag, as_number, check_shape, check_sizes
 from minitorch_ut.core.ops.creation import as_floats, as_indices, as_tensors, widened
 from minitorch_ut.core.ops.linalg import as_matrix
 from minitorch_ut.core.tensor import Tensor
@@ -56,6 +56,7 @@ def cross_entropy(
     that share of each target evenly over the classes.
     """
     op = "cross_entropy"
+    overwrite = as_flag(op, "overwrite", overwrite)
     logits, targets, ignored, smoothing = _classified(
         op, "logits [..., classes]", logits, targets, ignore_index, label_smoothing
     )

@@ -12,7 +12,7 @@ from minitorch_ut import ops
 from minitorch_ut.backends.dtypes import DType, arithmetic_dtype
 from minitorch_ut.backends.options import SgdOptions
 from minitorch_ut.core import tracing
-from minitorch_ut.core.ops.checks import as_number, check_sizes
+from minitorch_ut.core.ops.checks import as_flag, as_number, check_sizes
 from minitorch_ut.core.ops.creation import tensor
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, ShapeError
@@ -81,9 +81,8 @@ class Muon(Optimizer):
             )
         decay = as_number("Muon", "weight_decay", given["weight_decay"])
         momentum = as_number("Muon", "momentum", given["momentum"], high=1)
-        return MuonOptions(
-            *common, decay, momentum, given["nesterov"], given["ns_steps"], adjustment
-        )
+        nesterov = as_flag("Muon", "nesterov", given["nesterov"])
+        return MuonOptions(*common, decay, momentum, nesterov, given["ns_steps"], adjustment)
 
     def _moment_count(self, options: MuonOptions) -> int:
         return 1

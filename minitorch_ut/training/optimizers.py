@@ -10,7 +10,7 @@ from typing import Any
 
 from minitorch_ut.backends.options import AdamWOptions, SgdOptions
 from minitorch_ut.core import dispatch
-from minitorch_ut.core.ops.checks import as_number
+from minitorch_ut.core.ops.checks import as_flag, as_number
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError
 from minitorch_ut.training.optimizer import Common, Optimizer
@@ -42,11 +42,10 @@ class SGD(Optimizer):
     def _group_options(self, common: Common, **given: Any) -> SgdOptions:
         momentum = as_number("SGD", "momentum", given["momentum"], high=1)
         decay = as_number("SGD", "weight_decay", given["weight_decay"])
-        if given["nesterov"] not in (True, False):
-            raise ArgumentError(f"SGD: nesterov must be True or False, got {given['nesterov']!r}")
-        if given["nesterov"] and not momentum:
+        nesterov = as_flag("SGD", "nesterov", given["nesterov"])
+        if nesterov and not momentum:
             raise ArgumentError("SGD: nesterov needs a momentum above 0")
-        return SgdOptions(*common, momentum, decay, float(bool(given["nesterov"])))
+        return SgdOptions(*common, momentum, decay, float(nesterov))
 
     def _moment_count(self, options: SgdOptions) -> int:
         return 1 if options.momentum else 0

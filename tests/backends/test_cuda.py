@@ -114,3 +114,14 @@ def test_deterministic_gradients_repeat_bit_for_bit(cuda, dtype, rng):
         runs.append(gradients(model))
     for name, first in runs[0].items():
         assert_equal([runs[1][name], runs[2][name]], [first, first])
+
+
+def test_a_dropped_graph_gives_its_memory_back(cuda):
+    runtime = get_backend(cuda).xp.cuda.runtime
+    function, x = mt.capture()(lambda x: (x @ x).T @ x), ops.ones((2048, 2048), device=cuda)
+    before = set(get_backend(cuda)._graphs)
+    assert [function(x)[0, 0].item() for _ in range(2)] == [2048**2] * 2
+    addresses = [y.ptr for x in set(get_backend(cuda)._graphs) - before for y in x.blocks]
+    assert {runtime.pointerGetAttributes(x).type for x in addresses} == {runtime.memoryTypeDevice}
+    del function
+    assert {runtime.pointerGetAttributes(x).type for x in addresses} == {0}
