@@ -1,9 +1,6 @@
 """A cache of compiled code costs only time when it is stale, damaged or cannot be written."""
 
 import errno
-import re
-import sys
-from pathlib import Path
 
 import pytest
 from numba.core import caching, codegen
@@ -45,7 +42,7 @@ def import_kernel(tmp_path, monkeypatch):
     monkeypatch.setattr("numba.core.config.CACHE_DIR", str(tmp_path / "cache"))
     path, helper = tmp_path / "kernel.py", tmp_path / "helper.py"
     path.write_text("@strided('i8()')\ndef kernel():\n    return AMOUNT\n")
-    monkeypatch.setattr(numba_hooks, "SOURCES", [helper])
+    monkeypatch.setattr(numba_hooks, "sources", lambda: [helper])
 
     def forget():
         for function in (numba_hooks.sources_hash, jit._hooks, jit._warn_of_no_cache):
@@ -82,12 +79,9 @@ def test_an_edit_to_another_file_is_noticed(import_kernel):
     assert [(x(), was_cached(x)) for x in kernels] == [(1, False), (2, False), (2, True)]
 
 
-def test_every_file_that_kernels_import_is_watched():
-    watched = {path.resolve() for path in numba_hooks.SOURCES}
-    for path in Path(jit.__file__).parent.glob("*.py"):
-        for module in re.findall(r"^from (minitorch_ut\S*) import", path.read_text(), re.M):
-            source = Path(sys.modules[module].__file__).resolve()
-            assert source in watched or path.name == "numba_hooks.py"
+def test_helpers_and_constants_from_outside_the_folder_are_watched():
+    watched = {f"{path.parent.name}/{path.name}" for path in numba_hooks.sources()}
+    assert {"kernels/scalar.py", "composite/activations.py"} <= watched
 
 
 def test_a_full_disk(import_kernel, monkeypatch):

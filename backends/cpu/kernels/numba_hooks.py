@@ -6,6 +6,7 @@
 import contextlib
 import functools
 import hashlib
+import re
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -22,9 +23,7 @@ from numba.extending import intrinsic
 
 from minitorch_ut.backends import cache
 
-# A kernel holds copies of helpers and constants from any of these files.
 BACKENDS = Path(__file__).parents[2]
-SOURCES = [*sorted(BACKENDS.glob("cpu/kernels/*.py")), BACKENDS / "composite/activations.py"]
 
 
 def check() -> None:
@@ -72,9 +71,18 @@ class SelfContained(Compiler):  # type: ignore[misc]
         return super().compile_extra(function)
 
 
+def sources() -> list[Path]:
+    """The kernels' files and the modules they import from: a kernel holds copies of any of it."""
+    kernels = sorted(BACKENDS.glob("cpu/kernels/*.py"))
+    text = "".join(path.read_text("utf-8") for path in kernels)
+    names = re.findall(r"^from minitorch_ut\.backends\.(\S+) import", text, re.MULTILINE)
+    imported = [BACKENDS / f"{name.replace('.', '/')}.py" for name in names]
+    return sorted({*kernels, *filter(Path.is_file, imported)})
+
+
 @functools.cache
 def sources_hash() -> bytes:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in SOURCES)).digest()
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources())).digest()
 
 
 class CheckedCache(FunctionCache):  # type: ignore[misc]
