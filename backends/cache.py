@@ -37,10 +37,7 @@ def write(path: Path, identity: bytes, content: bytes) -> None:
 
 def cached(identity: bytes, suffix: str, make: Callable[[], bytes]) -> bytes:
     """The result of `make()`, kept in the user's cache folder under a hash of `identity`."""
-    try:
-        path = cache_folder() / (hashlib.sha256(identity).hexdigest() + suffix)
-    except RuntimeError:  # The user has no home.
-        return make()
+    path = cache_folder() / (hashlib.sha256(identity).hexdigest() + suffix)
     if (content := read(path, identity)) is None:
         write(path, identity, content := make())
     return content
