@@ -33,6 +33,8 @@ class Instruction:
     updates: list[Ref | None]
     # The temporary slots that no later instruction uses.
     releases: list[int] = field(default_factory=list)
+    # The paths of the layers whose work this is.
+    layers: tuple[str, ...] = ()
 
     def slots_read(self) -> Iterator[int]:
         for arg in self.args:
@@ -58,7 +60,9 @@ class Instruction:
     def compute(self, backend: Primitives, arrays: dict[int, Array]) -> None:
         values = getattr(backend, self.op)(*self.resolve(backend, arrays))
         if type(values) is not tuple:
-            values = (values,)
+            values = (
+                (values,) if self.results or values is not None else (None,) * len(self.updates)
+            )
         for slot, value in zip(self.results, values, strict=False):
             if slot is not None:
                 arrays[slot] = value

@@ -7,6 +7,7 @@ is tested against the method here that it replaces.
 from minitorch_ut.backends.composite.base import COARSE_OPS, Arrays, Method
 from minitorch_ut.backends.composite.batch_norm import BatchNormOps
 from minitorch_ut.backends.composite.chains import ChainOps
+from minitorch_ut.backends.composite.groups import GroupOps
 from minitorch_ut.backends.composite.losses import LossOps
 from minitorch_ut.backends.composite.merged import MergedOps
 from minitorch_ut.backends.composite.optimizers import OptimizerOps
@@ -21,6 +22,7 @@ __all__ = ["COARSE_OPS", "Arrays", "Backend", "Method"]
 class Backend(
     BatchNormOps,
     ChainOps,
+    GroupOps,
     LossOps,
     MergedOps,
     OptimizerOps,

@@ -1,0 +1,1 @@
+"""The passes that turn a captured program into fewer kernels."""
