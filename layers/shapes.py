@@ -8,7 +8,7 @@ import operator
 from minitorch_ut import ops
 from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.core.views import as_axis
+from minitorch_ut.backends.views import as_axis
 from minitorch_ut.errors import ShapeError
 from minitorch_ut.layers.fusion import Fusion
 

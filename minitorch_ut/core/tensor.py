@@ -12,7 +12,7 @@ from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, FLOATS, DType, as_dt
 from minitorch_ut.backends.layout import Layout, Shape
 from minitorch_ut.core import interruptions, tracing, views
 from minitorch_ut.core.storage import Storage
-from minitorch_ut.core.views import ShapeLike
+from minitorch_ut.backends.views import ShapeLike
 from minitorch_ut.errors import DTypeError, ShapeError
 
 DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2, "metal": 8}

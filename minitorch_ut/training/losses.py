@@ -16,7 +16,7 @@ from minitorch_ut.core.ops.checks import as_flag, as_number, check_shape, check_
 from minitorch_ut.core.ops.creation import as_floats, as_indices, as_tensors, widened
 from minitorch_ut.core.ops.linalg import as_matrix
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.core.views import as_ints
+from minitorch_ut.backends.views import as_ints
 from minitorch_ut.errors import ArgumentError, DTypeError, ShapeError
 from minitorch_ut.layers import Linear, TiedHead
 from minitorch_ut.training import parallel

@@ -9,7 +9,7 @@ from minitorch_ut.core.ops.creation import as_floats, widened
 from minitorch_ut.core.ops.elementwise import exp, log1p, maximum
 from minitorch_ut.core.ops.linalg import as_matrix
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.core.views import as_axis
+from minitorch_ut.backends.views import as_axis
 from minitorch_ut.errors import ShapeError
 
 

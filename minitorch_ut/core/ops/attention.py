@@ -11,7 +11,7 @@ from minitorch_ut.core.ops.creation import arange, as_floats, as_indices, as_ten
 from minitorch_ut.core.ops.indexing import gather_rows
 from minitorch_ut.core.ops.random import next_key
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.core.views import broadcasts_to
+from minitorch_ut.backends.views import broadcasts_to
 from minitorch_ut.errors import DTypeError, ShapeError
 
 

@@ -25,7 +25,7 @@ from minitorch_ut.backends.dtypes import (
 from minitorch_ut.core import dispatch, tracing
 from minitorch_ut.core.storage import Storage
 from minitorch_ut.core.tensor import DLPACK_DEVICE_TYPES, Tensor
-from minitorch_ut.core.views import ShapeLike, as_shape
+from minitorch_ut.backends.views import ShapeLike, as_shape
 from minitorch_ut.errors import ArgumentError, DeviceError, DTypeError, Error, ShapeError
 
 

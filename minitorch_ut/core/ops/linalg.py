@@ -6,7 +6,7 @@ from typing import Any
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.creation import as_floats
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.core.views import broadcast_shapes
+from minitorch_ut.backends.views import broadcast_shapes
 from minitorch_ut.errors import ShapeError
 
 

@@ -10,7 +10,7 @@ from minitorch_ut.core.ops.checks import as_flag
 from minitorch_ut.core.ops.creation import as_floats, as_tensors, widened
 from minitorch_ut.core.ops.elementwise import exp, isfinite, log, where
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.core.views import ShapeLike, as_axes, as_axis, as_shape, broadcasts_to
+from minitorch_ut.backends.views import ShapeLike, as_axes, as_axis, as_shape, broadcasts_to
 from minitorch_ut.errors import ShapeError
 
 Axes = ShapeLike | None

@@ -20,7 +20,7 @@ from minitorch_ut.core.ops.creation import as_floats
 from minitorch_ut.core.ops.dense import check_activation, output_backward
 from minitorch_ut.core.ops.linalg import as_matrix
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.core.views import as_ints
+from minitorch_ut.backends.views import as_ints
 from minitorch_ut.errors import ArgumentError, ShapeError
 
 Pair = tuple[int, int]

@@ -1,0 +1,85 @@
+"""Rewrites norms, activations, dropout and their kin as the arithmetic that defines them.
+
+It runs their definitions in composite/ on symbols, so built-in layers reach the later passes in
+the same form as a user's own.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from minitorch_ut.backends.compiler.ops import OPS, Kind
+from minitorch_ut.backends.compiler.symbols import Builder, Symbol
+from minitorch_ut.backends.composite import Backend
+from minitorch_ut.backends.dtypes import FLOAT64, INT32, INT64, DType
+from minitorch_ut.backends.layout import Layout, Shape
+from minitorch_ut.backends.options import known_activation
+from minitorch_ut.backends.program import Instruction, Program
+
+
+def decomposed(program: Program, target: Backend) -> Program:
+    builder = Builder(program, target)
+    definitions = Definitions(builder)
+    for instruction in program.instructions:
+        builder.layers = instruction.layers
+        if OPS[instruction.op].kind is Kind.ARITHMETIC and suits_loops(program, instruction):
+            values = getattr(definitions, instruction.op)(*builder.symbols(instruction.args))
+            builder.stand_for(instruction, values if type(values) is tuple else [values])
+        else:
+            builder.instructions.append(instruction)
+    return builder.finish()
+
+
+def suits_loops(program: Program, instruction: Instruction) -> bool:
+    """Loops compute in float32 at most, and run at least once."""
+    slots = [program.slots[slot] for slot in instruction.slots()]
+    layouts = [x.layout for x in slots] + [ref.layout for ref in instruction.refs() if ref.layout]
+    return all(x.dtype != FLOAT64 for x in slots) and all(layout.size for layout in layouts)
+
+
+class Definitions(Backend):
+    """A back end whose primitives emit instructions. It has only those that arithmetic needs."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.emit = builder.emit
+        self.xp = SimpleNamespace(
+            arange=functools.partial(builder.emit, "arange"),
+            zeros_like=lambda x: builder.emit("full", x.shape, 0, x.dtype),
+            **{op: functools.partial(builder.apply, op) for op in FUNCTIONS},
+        )
+
+    def dtype_of(self, x: Symbol) -> DType:
+        return x.dtype
+
+    def layout_of(self, x: Symbol) -> Layout:
+        return x.layout
+
+    def copy(self, x: Symbol, dtype: DType) -> Any:
+        return self.emit("copy", x, dtype)
+
+    def concatenate(self, parts: Sequence[Symbol], axis: int, dtype: DType) -> Any:
+        return self.emit("concatenate", list(parts), axis, dtype)
+
+    def reduce(self, op: str, x: Symbol, axes: Shape, dtype: DType) -> Any:
+        return self.emit("reduce", op, x, axes, dtype)
+
+    def gather(self, table: Symbol, ids: Symbol, what: str) -> Any:
+        return self.emit("gather", table, ids, what)
+
+    # A code generator has quicker forms of these three than their definitions.
+
+    def _activated(self, x: Symbol, kind: str) -> Any:
+        return self.emit("activated", x, known_activation(kind))
+
+    def _through_activation(self, grad: Symbol, x: Symbol, kind: str) -> Any:
+        return self.emit("through_activation", grad, x, known_activation(kind))
+
+    def _random_bits(self, key: Symbol, shape: Shape) -> Any:
+        index = self.xp.arange(math.prod(shape)).reshape(shape)
+        return self.emit("elementwise", "random_bits", [key[0], key[1], index], INT64, INT32)
+
+
+FUNCTIONS = "where", "sqrt", "maximum", "isfinite"
+Definitions.__abstractmethods__ = frozenset()

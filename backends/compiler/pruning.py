@@ -1,0 +1,103 @@
+"""Drops work that need not be done: unused results, copies that change nothing, and repeats."""
+
+import functools
+
+from minitorch_ut.backends.compiler.ops import OPS, Kind, arguments_of
+from minitorch_ut.backends.compiler.usage import Usage
+from minitorch_ut.backends.composite import Backend
+from minitorch_ut.backends.dtypes import FLOATS
+from minitorch_ut.backends.program import Instruction, Program, Ref
+
+# A float result up to this size is worth keeping for a repeat, if it comes from state alone.
+MAX_KEPT_BYTES = 1 << 20
+SMALL_BYTES = 4096
+
+# The slot that stands for another, and where in it the other starts.
+Source = tuple[int, int]
+
+
+def pruned(program: Program, target: Backend) -> Program:
+    return without_repeats(without_copies(without_unused(program)))
+
+
+def without_unused(program: Program) -> Program:
+    needed, kept = {*program.outputs, *program.state}, []
+    for instruction in reversed(program.instructions):
+        is_seen = OPS[instruction.op].kind is Kind.CHECKED or any(instruction.updates)
+        if is_seen or not needed.isdisjoint(instruction.results):
+            needed |= instruction.slots()
+            kept.append(instruction)
+    return program.having(kept[::-1])
+
+
+def without_copies(program: Program) -> Program:
+    """A copy of a packed temporary is a view of it, unless one of the two changes."""
+    usage, slots = Usage(program), program.slots
+    sources: dict[int, Source] = {}
+    shared: set[int] = set()
+    kept = []
+    for position, instruction in enumerate(program.instructions):
+        if instruction.op == "copy":
+            ref, slot = arguments_of(instruction).x, instruction.result
+            layout, (source, start) = program.layout(ref), sources.get(ref.slot, (ref.slot, 0))
+            whole, own = slots[source], slots[slot]
+            is_alone = usage.only_reader(ref.slot) == position and source not in shared
+            # What is written or returned needs its memory to itself.
+            if usage.is_value(slot) and slot not in usage.outputs:
+                # A part would keep all of its source alive.
+                is_worth = whole.nbytes <= max(own.nbytes, SMALL_BYTES)
+                may_share = usage.is_value(ref.slot) and is_worth
+            else:
+                may_share = is_alone and whole == own
+            if may_share and whole.dtype == own.dtype and layout.is_packed and own.layout.is_packed:
+                sources[slot] = source, start + layout.offset
+                if not is_alone:
+                    shared.add(source)
+                continue
+        kept.append(instruction)
+    return _renamed(program, kept, sources)
+
+
+def without_repeats(program: Program) -> Program:
+    usage, state = Usage(program), set(program.state)
+    earlier: dict[str, Instruction] = {}
+    sources: dict[int, Source] = {}
+    kept = []
+    for position, instruction in enumerate(program.instructions):
+        results = instruction.slots_made()
+        if any(instruction.updates) or not all(
+            usage.is_value(slot) and slot not in usage.outputs for slot in results
+        ):
+            kept.append(instruction)
+            continue
+        same = instruction.with_refs(lambda x: _renamed_ref(program, sources, x))
+        read = list(same.slots_read())
+        # As text, 1 and 1.0 differ, and so do 0.0 and -0.0.
+        key = repr((same.op, same.args, [usage.version(slot, position) for slot in read]))
+        first = earlier.get(key)
+        # `Recompute` repeats work on purpose, so that its results need not be kept.
+        floats = {slot for slot in (*read, *results) if program.slots[slot].dtype in FLOATS}
+        is_small = sum(program.slots[slot].nbytes for slot in results) <= MAX_KEPT_BYTES
+        is_cheap = not floats or (is_small and floats <= {*state, *results})
+        if first is not None and (
+            is_cheap or all(max(usage.readers[x], default=0) > position for x in first.slots_made())
+        ):
+            sources |= {x: (y, 0) for x, y in zip(results, first.slots_made(), strict=True)}
+        else:
+            earlier[key] = instruction
+            kept.append(instruction)
+    return _renamed(program, kept, sources)
+
+
+def _renamed_ref(program: Program, sources: dict[int, Source], ref: Ref) -> Ref:
+    if ref.slot not in sources:
+        return ref
+    (source, start), layout = sources[ref.slot], program.layout(ref)
+    layout = layout._replace(offset=layout.offset + start)
+    return Ref(source, None if layout == program.slots[source].layout else layout)
+
+
+def _renamed(program: Program, kept: list[Instruction], sources: dict[int, Source]) -> Program:
+    rename = functools.partial(_renamed_ref, program, sources)
+    outputs = [rename(Ref(slot, None)).slot for slot in program.outputs]
+    return program.having([each.with_refs(rename) for each in kept], outputs=outputs)

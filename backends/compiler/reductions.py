@@ -1,0 +1,128 @@
+"""Splits each reduction into stages that a loop can run: along short rows, or down columns.
+
+Which of the two depends on where the elements lie, so that neighbours in memory are read together.
+A long reduction leaves partial results for a further stage, which also keeps sums precise.
+"""
+
+import functools
+import math
+
+from minitorch_ut.backends.compiler.decomposition import suits_loops
+from minitorch_ut.backends.compiler.ops import arguments_of
+from minitorch_ut.backends.compiler.symbols import Builder, Symbol
+from minitorch_ut.backends.compiler.usage import Usage
+from minitorch_ut.backends.composite import Backend
+from minitorch_ut.backends.dtypes import FLOAT32, FLOATS, INT32, INT64, DType
+from minitorch_ut.backends.group import MAX_ROW, REDUCTIONS
+from minitorch_ut.backends.program import Instruction, Program
+
+# So few terms are combined by element-wise ops.
+MAX_UNROLLED = 4
+# A long axis is cut into rows of at least this length.
+MIN_PIECE = 64
+COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
+
+
+def with_stages(program: Program, target: Backend) -> Program:
+    builder, usage = Builder(program, target), Usage(program)
+    replacements: dict[int, list[Instruction]] = {}
+    for position, instruction in enumerate(program.instructions):
+        if instruction.op != "reduce" or not suits_loops(program, instruction):
+            continue
+        own = arguments_of(instruction)
+        if own.op not in REDUCTIONS:
+            continue
+        x = builder.symbol(own.x)
+        builder.instructions, builder.layers = [], instruction.layers
+        rows, count = _reduced_first(x, own.axes)
+        if covered := _accumulate(builder, usage, position, rows, count):
+            replacements |= {each: [] for each in covered} | {covered[-1]: builder.instructions}
+        else:
+            builder.bind(instruction.result, _reduce(builder, own.op, rows, count, own.dtype))
+            replacements[position] = builder.instructions
+    return program.replacing(replacements, builder.slots)
+
+
+def _reduced_first(x: Symbol, axes: tuple[int, ...]) -> tuple[Symbol, int]:
+    """With the axes to reduce in front, in the order of memory, and how many those are."""
+    reduced = sorted(axes, key=lambda axis: -abs(x.layout.strides[axis]))
+    return x.transpose([*reduced, *(i for i in range(x.ndim) if i not in axes)]), len(axes)
+
+
+def _runs_down_columns(x: Symbol, count: int) -> bool:
+    """Whether the innermost axis in memory is one that stays."""
+    shape, strides, _ = x.layout
+    steps = [(abs(strides[i]), i) for i in range(x.ndim) if shape[i] > 1 and strides[i]]
+    return bool(steps) and min(steps)[1] >= count and math.prod(shape[:count]) > MAX_UNROLLED
+
+
+def _reduce(
+    builder: Builder, op: str, x: Symbol, count: int, dtype: DType, by_rows: bool = False
+) -> Symbol:
+    """Over the first `count` axes."""
+    wide = FLOAT32 if dtype in FLOATS else INT64 if dtype == INT64 else INT32
+    length, kept = math.prod(x.shape[:count]), x.shape[count:]
+    result: Symbol
+    if length <= MAX_UNROLLED:
+        terms = [builder.emit("copy", term, wide) for term in x.reshape(length, *kept)]
+        result = functools.reduce(functools.partial(builder.apply, COMBINE[op]), terms)
+    elif _runs_down_columns(x, count) and not (by_rows and length <= MAX_ROW):
+        sets = min(builder.target.partial_count(length, math.prod(kept)), length // 2)
+        partials = builder.emit("reduce_columns", op, x, count, wide, sets)
+        result = _reduce(builder, op, partials, 1, dtype, by_rows=True)
+    elif length <= MAX_ROW:
+        rows = x.transpose([*range(count, x.ndim), *range(count)])
+        result = builder.emit("reduce_rows", op, rows, len(kept), wide)
+    else:
+        result = _reduce_in_pieces(builder, op, x, count, wide)
+    return result if result.dtype == dtype else builder.emit("copy", result, dtype)
+
+
+def _reduce_in_pieces(builder: Builder, op: str, x: Symbol, count: int, wide: DType) -> Symbol:
+    """First along as much of the inner axes as makes one row, and then over those results."""
+    axis = max(i for i in range(count) if math.prod(x.shape[i:count]) > MAX_ROW)
+    length, inner = x.shape[axis], math.prod(x.shape[axis + 1 : count])
+    before, longest = (slice(None),) * axis, MAX_ROW // inner
+    piece = 1 if inner >= MIN_PIECE else next(n for n in range(longest, 0, -1) if length % n == 0)
+    if piece * inner < MIN_PIECE:
+        cut = length - length % longest
+        parts = x[*before, :cut], x[*before, cut:]
+        return builder.apply(COMBINE[op], *(_reduce(builder, op, y, count, wide) for y in parts))
+    split = x.reshape(*x.shape[:axis], length // piece, piece, *x.shape[axis + 1 :])
+    order = [*range(axis + 1), *range(count + 1, split.ndim), *range(axis + 1, count + 1)]
+    rows = builder.emit("reduce_rows", op, split.transpose(order), x.ndim - count + axis + 1, wide)
+    return _reduce(builder, op, rows, axis + 1, wide)
+
+
+def _accumulate(builder: Builder, usage: Usage, start: int, x: Symbol, count: int) -> list[int]:
+    """`total += x.sum(0)` in one stage, if the back end likes. Gives the positions it covers."""
+    instructions, first = usage.instructions, usage.instructions[start]
+    sizes = math.prod(x.shape[:count]), math.prod(x.shape[count:])
+    is_sum = arguments_of(first).op == "sum" and x.dtype in FLOATS
+    if not (is_sum and _runs_down_columns(x, count) and builder.target.accumulates_columns(*sizes)):
+        return []
+    adds_at = usage.only_reader(first.result)
+    if adds_at is None or (addition := instructions[adds_at]).op != "elementwise":
+        return []
+    end = usage.only_reader(addition.result)
+    if end is None or instructions[end].op != "identity" or arguments_of(addition).op != "add":
+        return []
+    (place,), (written,) = instructions[end].updates, builder.symbols(instructions[end].args)
+    assert place is not None
+    total, terms = builder.symbol(place), builder.symbols(arguments_of(addition).operands)
+    if not all(isinstance(term, Symbol) and term.shape == total.shape for term in terms):
+        return []
+    own, other = terms if terms[0].slot == first.result else terms[::-1]
+    if not (
+        (other.slot, other.layout) == (total.slot, total.layout)
+        and total.dtype == FLOAT32
+        and total.layout.is_packed
+        and total.slot != x.slot
+        and written.shape == total.shape
+        and all(each.fills_its_slot() for each in (own, written))
+        and usage.unchanged([x.slot, total.slot], start, end)
+    ):
+        return []
+    total = total.reshape(x.shape[count:])
+    builder.emit("accumulate_columns", total, x, count, updates=[total])
+    return [start, adds_at, end]
