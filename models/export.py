@@ -10,6 +10,7 @@ from typing import Any
 
 from minitorch_ut import files
 from minitorch_ut.core import checkpoint
+from minitorch_ut.core.ops.checks import as_flag
 from minitorch_ut.errors import ArgumentError, DTypeError, FileError
 from minitorch_ut.models.edits import first_edit
 from minitorch_ut.models.gpt import GPT
@@ -41,6 +42,7 @@ def save_pretrained(
     A model that is no longer what its config describes is refused. `overwrite` allows replacing
     files of the same names; no other file is touched.
     """
+    overwrite = as_flag("save_pretrained", "overwrite", overwrite)
     if not isinstance(model, GPT | Llama):
         raise DTypeError(f"transformers has no {type(model).__name__}; save it with mt.save")
     if not isinstance(tokenizer, Tokenizer):

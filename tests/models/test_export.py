@@ -146,6 +146,8 @@ def test_a_file_is_replaced_only_when_asked(name):
         Path("out", each).write_text("mine")
     with pytest.raises(mt.Error, match=f"{name} exists"):
         export(small_gpt())
+    with pytest.raises(mt.Error, match="overwrite must be True or False, got 'no'"):
+        export(small_gpt(), overwrite="no")
     assert contents() == {name: b"mine", "notes.txt": b"mine"}
 
     Path("out/chat_template.jinja").write_text("mine")
