@@ -1,6 +1,7 @@
 """Every fenced block of the README and the docs runs, a page at a time, in a temporary folder."""
 
 import collections
+import functools
 import os
 import re
 import shlex
@@ -89,8 +90,16 @@ def without_installing(words):
     lines = re.findall(r"^\.venv/bin/(.*)", recipe, re.MULTILINE)
     assert lines, recipe
     for line in lines:
-        if line.startswith(("minitorch-ut", "python -m benchmarks")):
+        if line.startswith("minitorch-ut"):
             run(shlex.split(line))
+        elif line.startswith("python -m benchmarks"):
+            run_once(line)
+
+
+@functools.cache
+def run_once(line):
+    """For a slow command that several pages give, and that writes no file."""
+    run(shlex.split(line))
 
 
 def as_one_rank(words):

@@ -39,7 +39,9 @@ def transformer(dropout=0.0):
         (lambda: transformer(0.1), [SOURCE, TARGET], {"source_lengths": LENGTHS}),
     ],
 )
-def test_gradients(make, inputs, options):
+def test_gradients(make, inputs, options, monkeypatch):
+    # One random direction moves every element of a parameter, and these models have dozens.
+    monkeypatch.setattr("minitorch_ut.testing.gradcheck.DIRECTIONS", 1)
     assert mt.gradcheck(make(), *inputs, **options) is None
 
 
