@@ -3,16 +3,47 @@
 import functools
 
 import minitorch_ut as mt
-from benchmarks.workloads import CLIP_NORM, LR, WEIGHT_DECAY, Field, Language, Runner, Workload
+from benchmarks import own_model
+from benchmarks.workloads import (
+    CLIP_NORM,
+    LR,
+    WEIGHT_DECAY,
+    Field,
+    HandWritten,
+    Language,
+    Llama,
+    Padded,
+    ResNet,
+    Runner,
+    Workload,
+)
 from examples import own_gpt
 from minitorch_ut import layers
 from minitorch_ut.backends import get_backend
 from minitorch_ut.training import mpi, parallel
 
 
+def encoder(work: Padded) -> mt.Layer:
+    settings = work.width, work.heads, 4 * work.width, work.dropout, "gelu_exact"
+    return layers.Sequential(
+        layers.Embedding(work.vocab_size, work.width),
+        *[layers.TransformerEncoderLayer(*settings) for _ in range(work.layers)],
+        layers.Linear(work.width, work.vocab_size),
+    )
+
+
 def model_of(work: Workload, mode: str) -> mt.Layer:
-    if isinstance(work, Language):
+    if isinstance(work, HandWritten):
+        return own_model.decoder(work)
+    if isinstance(work, Padded):
+        return encoder(work)
+    if isinstance(work, ResNet):
+        return mt.models.ResNet(work.classes, work.example_shape[0], work.widths, work.blocks)
+    if isinstance(work, Language | Llama):
         sizes = work.vocab_size, work.context, work.layers, work.heads, work.width
+        if isinstance(work, Llama):
+            options = {"kv_heads": work.kv_heads, "hidden": work.hidden, "eps": work.eps}
+            return mt.models.Llama(mt.models.LlamaConfig(*sizes, **options))
         if mode == "own-gpt":
             return own_gpt.GPT(*sizes)
         return mt.models.GPT(mt.models.GPTConfig(*sizes))
@@ -36,9 +67,10 @@ def build(work: Workload, device: str, mode: str) -> Runner:
         parallel._world = parallel.World(mpi.joined())
         mt.data_parallel(model)
     optimizer = mt.AdamW(model.parameters(), LR, weight_decay=WEIGHT_DECAY, clip_norm=CLIP_NORM)
-    inputs, targets = work.data()
+    inputs, targets, *lengths = work.data()
     x = mt.tensor(inputs, dtype if inputs.dtype.kind == "f" else None, device)
     y = mt.tensor(targets, device=device)
+    options = {"key_lengths": mt.tensor(lengths[0], device=device)} if lengths else {}
     loss_of = (
         mt.mse if isinstance(work, Field) else functools.partial(mt.cross_entropy, overwrite=True)
     )
@@ -48,7 +80,7 @@ def build(work: Workload, device: str, mode: str) -> Runner:
         body, loss_of = model[:-1], functools.partial(mt.chunked_cross_entropy, model.head)
 
     def step() -> mt.Tensor:
-        loss, grad = loss_of(body(x), y)
+        loss, grad = loss_of(body(x, **options), y)
         body.backpropagate(grad)
         optimizer.step()
         return loss

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from benchmarks.torch_peer import GPT, graphed
+from benchmarks.torch_models import GPT
+from benchmarks.torch_peer import graphed
 from benchmarks.workloads import EVAL_EVERY, RACES, WORKLOADS
 
 LR, WARMUP, IGNORED = 1e-3, 100, -100

@@ -25,6 +25,58 @@ class Language(NamedTuple):
         return ids[0], ids[1]
 
 
+class HandWritten(Language):
+    """A decoder made of a user's own layers.
+
+    It has RMSNorm without a gain, rotary positions, normed queries and keys, a squared ReLU, a
+    learned gain on each branch, and a soft cap on the logits.
+    """
+
+    eps, logit_cap = 1e-6, 15
+
+
+class Padded(Language):
+    """A post-norm encoder with dropout and exact GELU, whose sequences differ in length."""
+
+    dropout = 0.1
+
+    def data(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The third array is each sequence's length."""
+        generator = np.random.default_rng(0)
+        x, y = generator.integers(self.vocab_size, size=(2, self.batch, self.context))
+        return x, y, generator.integers(self.context // 4, self.context + 1, self.batch)
+
+
+class Llama(NamedTuple):
+    """Llama's architecture, with a head that shares the embedding's weight."""
+
+    layers: int
+    heads: int
+    width: int
+    context: int
+    batch: int
+    vocab_size: int
+    kv_heads: int
+    hidden: int
+    eps = 1e-5
+    data = Language.data
+
+
+class ResNet(NamedTuple):
+    """A stage of `blocks` basic blocks for each of `widths`, as in `models.ResNet`."""
+
+    example_shape: tuple[int, int, int]
+    widths: tuple[int, ...]
+    blocks: int
+    classes: int
+    batch: int
+
+    def data(self) -> tuple[np.ndarray, np.ndarray]:
+        generator = np.random.default_rng(0)
+        x = generator.standard_normal((self.batch, *self.example_shape), np.float32)
+        return x, generator.integers(self.classes, size=self.batch)
+
+
 class Classifier(NamedTuple):
     """For each of `channels`, a 3 x 3 convolution, ReLU and 2 x 2 max pooling; then an MLP."""
 
@@ -55,7 +107,7 @@ class Field(NamedTuple):
         return x, 2 * np.sin(x[:, : self.sizes[-1]])
 
 
-Workload = Language | Classifier | Field
+Workload = Language | Llama | ResNet | Classifier | Field
 
 
 class Runner(NamedTuple):
@@ -76,6 +128,13 @@ WORKLOADS = {
     "cnn": Classifier((1, 28, 28), (32, 64), (64 * 7 * 7, 128, 10), 128),
     "field-16k": Field((32, 64, 64, 64, 64, 4), 2**14),
     "field-256k": Field((32, 64, 64, 64, 64, 4), 2**18),
+    "own": HandWritten(6, 6, 384, 256, 64, 2048),
+    "own-tiny": HandWritten(4, 4, 128, 64, 12, 256),
+    "llama": Llama(8, 8, 512, 512, 32, 8192, kv_heads=4, hidden=1536),
+    # With llama's proportions, its matmuls do exactly as much work as own-tiny's.
+    "llama-tiny": Llama(4, 4, 128, 64, 12, 256, kv_heads=2, hidden=384),
+    "padded": Padded(6, 6, 384, 128, 64, 8192),
+    "resnet": ResNet((3, 32, 32), (32, 64, 128), 3, 10, 256),
 }
 
 

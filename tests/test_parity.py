@@ -249,7 +249,7 @@ def test_muon(torch, device, rng, shape, options):
 def gpt_pair(torch, device):
     """Both models with equal weights, and their parameters paired up in our layout."""
     ours = mt.models.GPT(mt.models.GPTConfig(41, 16, 2, 4, 32)).to(device)
-    theirs = importlib.import_module("benchmarks.torch_peer").GPT(WORK)
+    theirs = importlib.import_module("benchmarks.torch_models").GPT(WORK)
     renames = {"attention.layer.heads.": "", "attention.layer.norm": "attention_norm"}
     renames |= {"mlp.layer.norm": "mlp_norm", "mlp.layer.": "", "s.weight": "s"}
     pairs = []
