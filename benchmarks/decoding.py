@@ -65,6 +65,8 @@ def main() -> None:
             for name, mode in ({OURS: "ours"} | PEERS).items()
         ]
         take_turns(everyone, options.turns)
+    if any(each.failed for each in everyone):
+        sys.exit("a contestant failed")
     ours = everyone[0]
     print("\n| | ms a token | times ours (quartiles) | tokens as ours |\n| --- | --- | --- | --- |")
     agreed = [np.cumprod(np.equal(each.result, ours.result)).sum() for each in everyone]

@@ -11,13 +11,11 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.contestant import caches_in
 from benchmarks.workloads import EVAL_EVERY, RACES
 from minitorch_ut.backends import get_backend
 
 RUNNERS = "fast", "classic", "torch-eager", "torch-compile"
-# Where everyone keeps what they compile.
-CACHES = "XDG_CACHE_HOME", "NUMBA_CACHE_DIR", "CUDA_CACHE_PATH"
-CACHES += "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
 
 
 def command(name: str, options: argparse.Namespace, seed: int, folder: str) -> list[object]:
@@ -37,7 +35,7 @@ def seconds_to_goal(arguments: list[object], goal: float, caches: Path) -> tuple
         subprocess.Popen(
             [sys.executable, "-m", *map(str, arguments)],
             cwd=Path(__file__).parent.parent,
-            env=os.environ | {name: str(caches / name) for name in CACHES},
+            env=os.environ | caches_in(caches),
             stdout=subprocess.PIPE,
             stderr=errors,
             text=True,
