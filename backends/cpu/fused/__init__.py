@@ -6,6 +6,7 @@ A method's docstring says what its kernel takes; `minitorch-ut doctor` prints it
 from minitorch_ut.backends.cpu.fused.attention import AttentionOps
 from minitorch_ut.backends.cpu.fused.batch_norm import BatchNormOps
 from minitorch_ut.backends.cpu.fused.dense import DenseOps
+from minitorch_ut.backends.cpu.fused.groups import GroupOps
 from minitorch_ut.backends.cpu.fused.losses import LossOps
 from minitorch_ut.backends.cpu.fused.normalization import NormalizationOps
 from minitorch_ut.backends.cpu.fused.optimizers import OptimizerOps
@@ -19,6 +20,7 @@ class CpuBackend(
     AttentionOps,
     BatchNormOps,
     DenseOps,
+    GroupOps,
     LossOps,
     NormalizationOps,
     OptimizerOps,

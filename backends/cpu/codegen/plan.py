@@ -1,0 +1,132 @@
+"""A group as a form, which decides its kernel's code, and words, which the kernel is passed.
+
+The work is cut into tiles, each of a set of rows and a block of columns. A worker takes whole
+tiles, so no result depends on how many workers there are.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from minitorch_ut.backends.composite.sums import RUN
+from minitorch_ut.backends.contract import Scalar
+from minitorch_ut.backends.dtypes import FLOAT32, DType, arithmetic_dtype
+from minitorch_ut.backends.group import Access, Group, Node, Store
+from minitorch_ut.backends.layout import packed
+
+# Speed hardly matters in a group with fewer points, so one kernel serves all its shapes.
+SMALL = 2048
+# The columns in a block. Few enough that its sums stay in the nearest cache; and, if it strides
+# through memory, that the lines which one row has touched are still there for the next.
+BLOCK, STRIDED_BLOCK = 2048, 64
+
+
+class Walk(NamedTuple):
+    """What a kernel's code knows of an access."""
+
+    array: int | None
+    along_rows: bool
+    along_columns: bool
+    # The last axis's stride, if that is 0 or 1.
+    stride: int | None
+    # Whether it is an index that int32 can hold.
+    is_short: bool
+
+
+class Form(NamedTuple):
+    row_axes: int
+    column_axes: int
+    lanes: int
+    # Whether the last axis has a loop of whole vectors, and one of masked vectors after it.
+    has_whole: bool
+    has_masked: bool
+    dtypes: tuple[DType, ...]
+    walks: tuple[Walk, ...]
+    nodes: tuple[Node, ...]
+    varies: tuple[bool, ...]
+    phases: tuple[int, ...]
+    stores: tuple[Store, ...]
+    # The names of the words, in order.
+    words: tuple[str, ...]
+
+
+def partial_count(height: int, width: int) -> int:
+    """A power of two where it can be, so that threads get equal shares."""
+    worthwhile = max(1, min(height // 32, height * width // 8192, 64))
+    count = 1 << (worthwhile.bit_length() - 1)
+    return count * -(-height // (count * RUN))
+
+
+def plan(group: Group, lanes: int, workers: int) -> tuple[Form, dict[str, int]]:
+    """For a CPU whose vectors have `lanes` floats."""
+    length, is_small = group.columns[-1], group.height * group.width < SMALL
+    if not is_small and length < lanes:
+        lanes = length
+    has_whole, has_masked = not is_small, is_small or length % lanes > 0
+    walks = tuple(_walk(group, access) for access in group.accesses)
+
+    words = _tiles(group, walks, lanes, workers)
+    words |= {f"length.{axis}": x for axis, x in enumerate(group.rows + group.columns)}
+    for i, access in enumerate(group.accesses):
+        words[f"offset.{i}"] = access.offset
+        words |= {f"stride.{i}.{axis}": x for axis, x in enumerate(access.strides)}
+    for i, node in enumerate(group.nodes):
+        if node.op == "number":
+            words[f"number.{i}"] = _bits(group.numbers[node.detail], node.dtype)
+
+    nodes = tuple(_settled(group, node) for node in group.nodes)
+    loops = len(group.rows), len(group.columns), lanes, has_whole, has_masked
+    graph = nodes, tuple(group.varies_along_row()), tuple(group.phases()), group.stores
+    return Form(*loops, group.dtypes, walks, *graph, tuple(words)), words
+
+
+def _walk(group: Group, access: Access) -> Walk:
+    array, strides, offset = access
+    count, stride = len(group.rows), strides[-1] if strides[-1] in (0, 1) else None
+    axes = zip(strides, group.rows + group.columns, strict=True)
+    is_short = array is None and abs(offset) + sum(abs(x) * length for x, length in axes) < 2**31
+    return Walk(array, any(strides[:count]), any(strides[count:]), stride, is_short)
+
+
+def _tiles(group: Group, walks: tuple[Walk, ...], lanes: int, workers: int) -> dict[str, int]:
+    """A block is `span` positions of the columns' first axis, with all of their other axes."""
+    span, *inner = group.columns
+    # A value that is written once for a row may also have been loaded for all of it.
+    if not group.reduces_rows() and all(walks[x.access].along_columns for x in group.stores):
+        is_strided = any(x.stride is None and x.array is not None and x.along_rows for x in walks)
+        if group.reduces_columns() or is_strided:
+            block = STRIDED_BLOCK if is_strided else BLOCK
+        else:
+            block = group.width if group.height >= 8 * workers else -(-group.width // workers)
+            block = min(block, 32 * BLOCK)
+        wanted = max(1, block // math.prod(inner))
+        span = min(span, wanted if inner else -(-wanted // lanes) * lanes)
+    # Scratch memory has a block's shape, in whole vectors.
+    *outer, last = span, *inner
+    scratch = (*outer, -(-last // lanes) * lanes)
+    return {
+        "height": group.height,
+        "width": group.width,
+        "sets": group.partials if group.reduces_columns() else min(group.height, workers),
+        "blocks": -(-group.columns[0] // span),
+        "span": span,
+        "scratch": -(-math.prod(scratch) // 64) * 64,
+    } | {f"stride.scratch.{i}": x for i, x in enumerate(packed(scratch).strides, len(group.rows))}
+
+
+def _bits(number: Scalar, dtype: DType) -> int:
+    with np.errstate(over="ignore"):
+        value = np.array(number, arithmetic_dtype(dtype))
+    return int(value.view(np.int32) if value.dtype == FLOAT32 else value)
+
+
+def _settled(group: Group, node: Node) -> Node:
+    if node.op == "constant":
+        # As keys, the numbers 0.0 and -0.0 would be one.
+        return node._replace(detail=_bits(node.detail, node.dtype))
+    if node.op == "power":
+        op, _, _, detail = group.nodes[node.args[1]]
+        if (op == "constant" and detail == 2) or (op == "number" and group.numbers[detail] == 2):
+            return Node("multiply", node.dtype, (node.args[0],) * 2)
+    return node
