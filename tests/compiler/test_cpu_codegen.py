@@ -66,6 +66,19 @@ def test_a_row_that_is_updated_in_place_is_read_as_it_was():
     check(b, CPU.group)
 
 
+def test_a_row_can_be_turned_in_place():
+    b = Builder((40,), (2, 32))
+    b.store(b.op("subtract", b.load(), b.load(FLOAT32, (64, -32, 1), 32, array=0)), array=0)
+    check(b, CPU.group)
+
+
+def test_a_narrow_row_sums_alike_however_many_rows_there_are():
+    few, many = (Builder((height,), (11,)) for height in (9, 900))
+    for b in (few, many):
+        b.store(b.op("sum", b.load()), strides=b.per_row)
+    np.testing.assert_array_equal(run(few)[1][:9], run(many)[1][:9])
+
+
 def test_a_value_for_each_row_is_updated_once():
     b = Builder((2,), (70_000,))
     count = b.op("add", b.load(FLOAT32, b.per_row), b.constant(1.0))

@@ -1,6 +1,8 @@
 """A group as a vectorised, threaded loop.
 
-`plan.py` splits a group into a form, which decides the code, and numbers that are passed at launch.
-`loops.py` writes a form's loops as LLVM IR, with `ops.py` and `maths.py` for its nodes and `ir.py`
-for the text. `jit.py` compiles that.
+- `plan.py` splits a group into a form, which decides the code, and words that are passed at launch.
+- `schedule.py` says which sweep along a row computes each of a form's nodes.
+- `loops.py` writes the loops as LLVM IR, through `ir.py`. `memory.py`, `ops.py` and `maths.py`
+  write their bodies.
+- `jit.py` compiles that text, and `launch.py` runs the result.
 """

@@ -120,6 +120,11 @@ class Value:
         picks = self.code.count("i32", lanes, start)
         return self.code.emit(f"shufflevector {self}, {self.type} undef, {picks}", self.kind, lanes)
 
+    def padded(self, lanes: int, filler: float) -> "Value":
+        """To at most twice its length."""
+        text = f"shufflevector {self}, {self.like(filler)}, {self.code.count('i32', lanes)}"
+        return self.code.emit(text, self.kind, lanes)
+
     def step(self, elements: Operand) -> "Value":
         """This pointer, moved on."""
         (by,) = self.code.alike(elements, kind="i64")

@@ -23,7 +23,8 @@ class Target(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        return 16 if "+avx512f" in self.features else 8
+        """One register of AVX-512, and two of AVX2 or NEON, which hide each other's latency."""
+        return 16 if "+avx2" in self.features else 8
 
     def machine(self) -> Any:
         reloc = "static" if self.triple.startswith("x86") else "default"

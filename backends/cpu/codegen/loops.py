@@ -23,13 +23,12 @@ from minitorch_ut.backends.cpu.codegen.ir import Code, Value
 from minitorch_ut.backends.cpu.codegen.memory import Cursor
 from minitorch_ut.backends.cpu.codegen.ops import COMBINE, MEMORY, REGISTER
 from minitorch_ut.backends.cpu.codegen.plan import Form
-from minitorch_ut.backends.group import REDUCTIONS, Store
+from minitorch_ut.backends.cpu.codegen.schedule import PROLOGUE, Schedule
+from minitorch_ut.backends.group import REDUCTIONS
 
 # Where the loops have come to: by an access's number, or by the name of a row of scratch memory.
 Places: TypeAlias = dict[int | str, Value]
 Values: TypeAlias = dict[int, Value]
-# The sweep that a tile makes before its first row.
-PROLOGUE = -1
 
 
 def source(form: Form) -> str:
@@ -37,55 +36,6 @@ def source(form: Form) -> str:
     code = Kernel(form).code
     head = "define void @kernel(i64* %words, i8*** %arrays, i64 %worker, i64 %workers) nounwind {"
     return "\n".join([head, *code.lines, "  ret void", "}", *code.declarations, ""])
-
-
-class Schedule:
-    """Which sweep computes each node, and which results wait in scratch memory for a later one."""
-
-    def __init__(self, form: Form) -> None:
-        self.form = form
-        # For each node, whether it can differ between rows.
-        self.by_row: list[bool] = []
-        for node in form.nodes:
-            walks = node.op in ("load", "index") and form.walks[node.detail].along_rows
-            self.by_row.append(
-                walks or node.op in REDUCTIONS or any(self.by_row[x] for x in node.args)
-            )
-        self.row_stores = [x for x in form.stores if self._is_per_row(x)]
-        self.point_stores = [x for x in form.stores if x not in self.row_stores]
-        self.column_stores = [x for x in form.stores if x.how != "write"]
-
-        reduced = [x.args[0] for x in form.nodes if x.op in REDUCTIONS]
-        stored = [x.node for x in self.point_stores]
-        # Only the last sweep writes, so that every sweep loads the same values.
-        self.last = max((form.phases[x] for x in reduced + stored), default=PROLOGUE)
-        self.sweeps: dict[int, set[int]] = {x: set() for x in range(PROLOGUE, self.last + 1)}
-        # For each node that waits, the sweep that computes it.
-        self.kept: dict[int, int] = {}
-        for sweep in range(self.last + 1):
-            for i in [x for x in reduced if form.phases[x] == sweep] + stored * (
-                sweep == self.last
-            ):
-                self._need(i, sweep)
-
-    def _is_per_row(self, store: Store) -> bool:
-        moves = self.form.walks[store.access].along_columns or self.form.varies[store.node]
-        return store.how == "write" and not moves
-
-    def _need(self, i: int, sweep: int) -> None:
-        form, node = self.form, self.form.nodes[i]
-        if i in self.sweeps[sweep]:
-            return
-        is_strided = node.op == "load" and form.walks[node.detail].stride is None
-        if form.varies[i] and (node.op in ops.COSTLY or is_strided) and sweep != PROLOGUE:
-            if form.row_axes and not self.by_row[i]:
-                self._need(i, PROLOGUE)
-            if earlier := [x for x in range(PROLOGUE, sweep) if i in self.sweeps[x]]:
-                self.kept[i] = earlier[0]
-        self.sweeps[sweep].add(i)
-        if form.varies[i] and self.kept.get(i, sweep) == sweep:
-            for x in node.args:
-                self._need(x, sweep)
 
 
 class Kernel:
@@ -160,7 +110,7 @@ class Kernel:
         if schedule.sweeps[PROLOGUE] or schedule.column_stores:
             self._sweep(places, PROLOGUE)
         with self._rows(places, row_set) as row:
-            for phase in range(max(form.phases) + 1):
+            for phase in range(max(*form.phases, schedule.last) + 1):
                 self._compute_scalars(row, (i for i, x in enumerate(form.phases) if x == phase))
                 if phase <= schedule.last:
                     self._sweep(row, phase)

@@ -56,10 +56,10 @@ def _exp_parts(x: Value) -> tuple[Value, Value]:
     return _polynomial(_fma(n, -LN2_LOW, _fma(n, -LN2_HIGH, x)), EXP), bits_of(shifted)
 
 
-def _normal_exp(x: Value) -> Value:
-    """Quicker than `exp`: it goes no lower than exp(-87), and is infinite from 88.4."""
+def _one_plus_exp(x: Value, sign: int = 1) -> Value:
+    """1 + sign exp(x). It is quicker than `exp`, and infinite from 88.4 rather than 88.7."""
     series, exponent = _exp_parts(x.at_least(-87).at_most(89))
-    return series * float_of(exponent << 23)
+    return _fma(series if sign > 0 else -series, float_of(exponent << 23), 1)
 
 
 def exp(x: Value) -> Value:
@@ -95,24 +95,25 @@ def log1p(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    return 1 / (1 + _normal_exp(-x))
+    return 1 / _one_plus_exp(-x)
 
 
 def tanh(x: Value) -> Value:
     size, square = x.call("fabs"), x * x
-    far = 1 - 2 / (1 + _normal_exp(size + size))
+    far = 1 - 2 / _one_plus_exp(size + size)
     result = (square < 0.4).select(size * _polynomial(square, SMALL_TANH), far)
     return result.call("copysign", x)
 
 
 def erf(x: Value) -> Value:
     size = x.call("fabs").at_most(4)
-    far = 1 - _normal_exp(_polynomial(size - 1, LOG_ERFC))
+    far = _one_plus_exp(_polynomial(size - 1, LOG_ERFC), sign=-1)
     result = (size < 1).select(size * _polynomial(size * size, SMALL_ERF), far)
     return result.call("copysign", x)
 
 
 def _gate(x: Value, kind: str) -> Value:
+    """It takes any `x`, so a group with an activation and its backward computes it once."""
     if kind == "gelu_exact":
         return _fma(erf(x * math.sqrt(0.5)), 0.5, 0.5)
     if kind == "gelu":
@@ -124,8 +125,7 @@ def _gate(x: Value, kind: str) -> Value:
 def activation(x: Value, kind: str) -> Value:
     if kind in ("relu", "tanh", "sigmoid"):
         return x.at_least(0) if kind == "relu" else tanh(x) if kind == "tanh" else sigmoid(x)
-    x = x.at_least(-SATURATED)
-    return _gate(x, kind) * x
+    return _gate(x, kind) * x.at_least(-SATURATED)
 
 
 def activation_backward(grad: Value, x: Value, kind: str) -> Value:
@@ -135,8 +135,7 @@ def activation_backward(grad: Value, x: Value, kind: str) -> Value:
         y = tanh(x)
         slope = _fma(-y, y, 1)
     else:
-        x = x.at_least(-SATURATED).at_most(SATURATED)
-        gate = _gate(x, kind)
+        gate, x = _gate(x, kind), x.at_least(-SATURATED).at_most(SATURATED)
         slope = gate * (1 - gate)
         if kind == "gelu":
             slope = slope * _fma(x * x, 6 * GELU_SCALE * GELU_CUBIC, 2 * GELU_SCALE)

@@ -174,7 +174,9 @@ def identity(reduction: str, kind: str) -> float:
 
 
 def across_lanes(reduction: str, x: Value) -> Value:
-    while x.lanes % 2 == 0:
+    """By halves, padded to a power of two: a narrow row then sums alike at any vector width."""
+    if x.lanes.bit_count() > 1:
+        x = x.padded(1 << x.lanes.bit_length(), identity(reduction, x.kind))
+    while x.lanes > 1:
         x = COMBINE[reduction](x.part(0, x.lanes // 2), x.part(x.lanes // 2, x.lanes // 2))
-    lanes = [x.part(i, 1) for i in range(x.lanes)] if x.lanes > 1 else [x]
-    return functools.reduce(COMBINE[reduction], lanes)
+    return x

@@ -12,14 +12,14 @@ import numpy as np
 from minitorch_ut.backends.composite.sums import RUN
 from minitorch_ut.backends.contract import Scalar
 from minitorch_ut.backends.dtypes import FLOAT32, DType, arithmetic_dtype
-from minitorch_ut.backends.group import Access, Group, Node, Store
+from minitorch_ut.backends.group import MAX_ROW, Access, Group, Node, Store
 from minitorch_ut.backends.layout import packed
 
 # Speed hardly matters in a group with fewer points, so one kernel serves all its shapes.
 SMALL = 2048
-# The columns in a block. Few enough that its sums stay in the nearest cache; and, if it strides
-# through memory, that the lines which one row has touched are still there for the next.
-BLOCK, STRIDED_BLOCK = 2048, 64
+# Columns in a block: few enough that the cache still holds the lines that a transposing row has
+# touched when the next row needs them; or the column sums; or else any scratch memory.
+TRANSPOSED_BLOCK, SUMMED_BLOCK, LONGEST_BLOCK = 16, 2048, 65536
 
 
 class Walk(NamedTuple):
@@ -32,6 +32,8 @@ class Walk(NamedTuple):
     stride: int | None
     # Whether it is an index that int32 can hold.
     is_short: bool
+    # Whether it may load what another point of the row stores.
+    is_overwritten: bool
 
 
 class Form(NamedTuple):
@@ -63,10 +65,13 @@ def plan(group: Group, lanes: int, workers: int) -> tuple[Form, dict[str, int]]:
     length, is_small = group.columns[-1], group.height * group.width < SMALL
     if not is_small and length < lanes:
         lanes = length
+    elif is_small and not group.reduces_rows():
+        # These compile sooner. A row's sum must not change its order with the number of rows.
+        lanes = min(lanes, 8)
     has_whole, has_masked = not is_small, is_small or length % lanes > 0
     walks = tuple(_walk(group, access) for access in group.accesses)
 
-    words = _tiles(group, walks, lanes, workers)
+    words = _tiles(group, _block(group, walks, workers), lanes, workers)
     words |= {f"length.{axis}": x for axis, x in enumerate(group.rows + group.columns)}
     for i, access in enumerate(group.accesses):
         words[f"offset.{i}"] = access.offset
@@ -86,22 +91,29 @@ def _walk(group: Group, access: Access) -> Walk:
     count, stride = len(group.rows), strides[-1] if strides[-1] in (0, 1) else None
     axes = zip(strides, group.rows + group.columns, strict=True)
     is_short = array is None and abs(offset) + sum(abs(x) * length for x, length in axes) < 2**31
-    return Walk(array, any(strides[:count]), any(strides[count:]), stride, is_short)
+    written = [x for store in group.stores if (x := group.accesses[store.access]).array == array]
+    is_overwritten = bool(written) and access not in written and group.width <= MAX_ROW
+    return Walk(array, any(strides[:count]), any(strides[count:]), stride, is_short, is_overwritten)
 
 
-def _tiles(group: Group, walks: tuple[Walk, ...], lanes: int, workers: int) -> dict[str, int]:
+def _block(group: Group, walks: tuple[Walk, ...], workers: int) -> int:
+    """About how many columns a tile should have."""
+    # What one part of a row writes, another may have to load first.
+    writes_per_row = not all(walks[x.access].along_columns for x in group.stores)
+    if group.reduces_rows() or writes_per_row or any(x.is_overwritten for x in walks):
+        return group.width
+    for array, strides, _ in group.accesses:
+        if array is not None and any(0 < abs(x) < abs(strides[-1]) for x in strides):
+            return TRANSPOSED_BLOCK
+    if group.reduces_columns():
+        return SUMMED_BLOCK
+    return min(-(-group.width // (1 if group.height >= 8 * workers else workers)), LONGEST_BLOCK)
+
+
+def _tiles(group: Group, block: int, lanes: int, workers: int) -> dict[str, int]:
     """A block is `span` positions of the columns' first axis, with all of their other axes."""
-    span, *inner = group.columns
-    # A value that is written once for a row may also have been loaded for all of it.
-    if not group.reduces_rows() and all(walks[x.access].along_columns for x in group.stores):
-        is_strided = any(x.stride is None and x.array is not None and x.along_rows for x in walks)
-        if group.reduces_columns() or is_strided:
-            block = STRIDED_BLOCK if is_strided else BLOCK
-        else:
-            block = group.width if group.height >= 8 * workers else -(-group.width // workers)
-            block = min(block, 32 * BLOCK)
-        wanted = max(1, block // math.prod(inner))
-        span = min(span, wanted if inner else -(-wanted // lanes) * lanes)
+    length, *inner = group.columns
+    span = min(length, max(1, block // math.prod(inner)) if inner else -(-block // lanes) * lanes)
     # Scratch memory has a block's shape, in whole vectors.
     *outer, last = span, *inner
     scratch = (*outer, -(-last // lanes) * lanes)
