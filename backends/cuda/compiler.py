@@ -12,6 +12,8 @@ from minitorch_ut.backends.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT32
 from minitorch_ut.errors import DeviceError
 
 SOURCES = Path(__file__).with_name("kernels")
+# The file name that generated source goes by.
+GENERATED = "generated.cu"
 
 C_TYPES = {
     BOOL: "bool",
@@ -76,7 +78,7 @@ def compile_kernel(
     The inspector may add `flags`, and give its own `texts` for the sources.
     """
     texts = texts or sources()
-    headers = {name.encode(): text for name, text in texts.items() if name.endswith(".cuh")}
+    headers = {name.encode(): text for name, text in texts.items() if name != file}
     files = texts[file], file.encode(), len(headers), list(headers.values()), list(headers)
     program = _call(nvrtc.nvrtcCreateProgram, *files)
 
@@ -100,13 +102,20 @@ def compile_kernel(
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def cached_kernel(file: str, instance: str, arch: str) -> Compiled:
+def with_generated(source: str) -> dict[str, bytes]:
+    """The `texts` in which `source` is the file `GENERATED`. It may include any of the others."""
+    return sources() | {GENERATED: source.encode()}
+
+
+def cached_kernel(
+    file: str, instance: str, arch: str, texts: Mapping[str, bytes] | None = None
+) -> Compiled:
     """`compile_kernel`, through the cache on disk."""
 
     def symbol_and_cubin() -> bytes:
-        compiled = compile_kernel(file, instance, arch)
+        compiled = compile_kernel(file, instance, arch, texts=texts)
         return compiled.symbol.encode() + b"\n" + compiled.cubin
 
-    identity = repr((instance, arch, nvrtc_version(), sources())).encode()
+    identity = repr((instance, arch, nvrtc_version(), texts or sources())).encode()
     symbol, _, cubin = cache.cached(identity, ".kernel", symbol_and_cubin).partition(b"\n")
     return Compiled(symbol.decode(), cubin)

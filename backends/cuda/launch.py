@@ -1,6 +1,8 @@
-"""Launches kernels by name, compiling each instance when it is first used."""
+"""Launches kernels by name or from generated source, compiling each when it is first used."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import cupy
@@ -8,7 +10,13 @@ import numpy as np
 from cupy.cuda import driver
 
 from minitorch_ut.backends.contract import Array
-from minitorch_ut.backends.cuda.compiler import cached_kernel, instance_of
+from minitorch_ut.backends.cuda.compiler import (
+    GENERATED,
+    Compiled,
+    cached_kernel,
+    instance_of,
+    with_generated,
+)
 
 WARP, BLOCK, WIDE_BLOCK = 32, 256, 1024
 WIDEST_ACCESS_BYTES = 16
@@ -43,10 +51,17 @@ def _argument(value: Any) -> Any:
     return value if isinstance(value, np.ndarray) else np.uint64(address(value))
 
 
+def _loaded(compiled: Compiled) -> Any:
+    module = cupy.cuda.Module()
+    module.load(compiled.cubin)
+    return module.get_function(compiled.symbol)
+
+
 class Launcher:
     def __init__(self, arch: str) -> None:
         self.arch = arch
         self._functions: dict[tuple[Any, ...], Any] = {}
+        self._generated: dict[tuple[str, str], Any] = {}
 
     def __call__(
         self,
@@ -58,9 +73,41 @@ class Launcher:
         shared_bytes: int = 0,
     ) -> None:
         """`kernel` is "family.name", from `kernels/family.cu`. `template` may hold dtypes."""
-        if grid == 0:
-            return
-        function = self._function(kernel, template, shared_bytes)
+        if grid != 0:
+            function = self._function(kernel, template, shared_bytes)
+            self.run(function, grid, args, block, shared_bytes)
+
+    def prepare(self, kernels: Iterable[tuple[str, str]]) -> None:
+        """Compiles generated kernels side by side. Each is its source, and its name in that."""
+
+        def compiled(kernel: tuple[str, str]) -> Compiled:
+            return cached_kernel(GENERATED, kernel[1], self.arch, with_generated(kernel[0]))
+
+        if missing := [x for x in dict.fromkeys(kernels) if x not in self._generated]:
+            with ThreadPoolExecutor(os.cpu_count()) as threads:
+                results = list(threads.map(compiled, missing))
+            self._generated.update(zip(missing, map(_loaded, results), strict=True))
+
+    def generated(self, source: str, name: str, shared_bytes: int = 0) -> Any:
+        """The kernel `name` of `source`, which may include any file of `kernels/`.
+
+        `shared_bytes` is the most dynamic shared memory that it will be launched with.
+        """
+        self.prepare([(source, name)])
+        function = self._generated[source, name]
+        if shared_bytes:
+            driver.funcSetAttribute(function.ptr, MAX_DYNAMIC_SHARED_SIZE, shared_bytes)
+        return function
+
+    def run(
+        self,
+        function: Any,
+        grid: int | tuple[int, int],
+        args: Sequence[Any],
+        block: int = BLOCK,
+        shared_bytes: int = 0,
+    ) -> None:
+        """Launches what `generated` returned."""
         grid_shape = grid if isinstance(grid, tuple) else (grid,)
         function(grid_shape, (block,), tuple([_argument(arg) for arg in args]), shared_bytes)
 
@@ -75,9 +122,7 @@ class Launcher:
     def _function(self, kernel: str, template: tuple[Any, ...], shared_bytes: int) -> Any:
         if (function := self._functions.get((kernel, template))) is None:
             compiled = cached_kernel(*instance_of(kernel, template), self.arch)
-            module = cupy.cuda.Module()
-            module.load(compiled.cubin)
-            function = self._functions[kernel, template] = module.get_function(compiled.symbol)
+            function = self._functions[kernel, template] = _loaded(compiled)
             if shared_bytes:
                 driver.funcSetAttribute(function.ptr, MAX_DYNAMIC_SHARED_SIZE, shared_bytes)
         return function

@@ -50,7 +50,7 @@ def test_kernels_compile_and_none_spills_on_hopper(arch):
 
 
 @pytest.mark.parametrize(
-    "op", re.findall(r"^DEFINE_OP\((\w+)", (KERNELS / "elementwise.cu").read_text(), re.M)
+    "op", re.findall(r"^DEFINE_OP\((\w+)", (KERNELS / "operations.cuh").read_text(), re.M)
 )
 def test_elementwise_ops_compile(compiler, op):
     from minitorch_ut.core.ops.elementwise import BITWISE, FLOAT_VALUED
