@@ -6,6 +6,7 @@ A method's docstring says what its kernel takes; `minitorch-ut doctor` prints it
 from minitorch_ut.backends.cuda.fused.attention import AttentionOps
 from minitorch_ut.backends.cuda.fused.batch_norm import BatchNormOps
 from minitorch_ut.backends.cuda.fused.chains import ChainOps
+from minitorch_ut.backends.cuda.fused.groups import GroupOps
 from minitorch_ut.backends.cuda.fused.hopper_dense import HopperDenseOps
 from minitorch_ut.backends.cuda.fused.losses import LossOps
 from minitorch_ut.backends.cuda.fused.normalization import NormalizationOps
@@ -21,6 +22,7 @@ class CudaBackend(
     AttentionOps,
     BatchNormOps,
     ChainOps,
+    GroupOps,
     HopperDenseOps,
     LossOps,
     NormalizationOps,

@@ -1,0 +1,53 @@
+"""Groups, as generated kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cupy.cuda import driver
+
+from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.cuda import tiling
+from minitorch_ut.backends.cuda.arguments import Arguments
+from minitorch_ut.backends.cuda.codegen import NAME, Kernel, block_count, generate
+from minitorch_ut.backends.cuda.fused.base import FusedOps
+from minitorch_ut.backends.cuda.launch import BLOCK, WIDEST_ACCESS_BYTES
+from minitorch_ut.backends.group import Group
+from minitorch_ut.backends.settings import settings
+
+
+def _kernel(group: Group, alignment: tuple[int, ...]) -> Kernel:
+    """`alignment` has the arrays' bytes past a boundary, or is empty if all are on one."""
+    if (kernel := group.plans.get(key := ("cuda kernel", alignment))) is None:
+        kernel = group.plans[key] = generate(group, alignment)
+    return kernel
+
+
+class GroupOps(FusedOps):
+    generates_kernels = True
+
+    def group(self, group: Group, arrays: list[Array]) -> None:
+        addresses = [x.data.ptr for x in arrays]
+        past = [x % WIDEST_ACCESS_BYTES for x in addresses]
+        key = self.device, tuple(past) if any(past) else ()
+        if (plan := group.plans.get(key)) is None:
+            plan = group.plans[key] = self._plan_group(group, _kernel(group, key[1]))
+        function, grid, arguments = plan
+        function(grid, (BLOCK,), (arguments.filled(addresses),), 0)
+
+    def _plan_group(self, group: Group, kernel: Kernel) -> tuple[Any, tuple[int], Arguments]:
+        function = self.launch.generated(kernel.source, NAME)
+        at_once = driver.occupancyMaxActiveBlocksPerMultiprocessor(function.ptr, BLOCK, 0)
+        blocks = block_count(group, kernel.tiling, self.processors, at_once)
+        return function, (blocks,), kernel.arguments
+
+    def prepare_groups(self, groups: Sequence[Group]) -> None:
+        self.launch.prepare((self.group_source(group), NAME) for group in groups)
+
+    def group_source(self, group: Group) -> str:
+        return _kernel(group, ()).source
+
+    def partial_count(self, height: int, width: int) -> int:
+        return tiling.partial_count(height, width, self.processors)
+
+    def accumulates_columns(self, height: int, width: int) -> bool:
+        return not settings.deterministic and height <= tiling.MAX_ACCUMULATED_ROWS
