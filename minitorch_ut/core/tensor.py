@@ -10,7 +10,8 @@ from minitorch_ut.backends import get_backend
 from minitorch_ut.backends.composite import Backend
 from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, FLOATS, DType, as_dtype
 from minitorch_ut.backends.layout import Layout, Shape
-from minitorch_ut.core import interruptions, tracing, views
+from minitorch_ut.backends import views
+from minitorch_ut.core import interruptions, tracing
 from minitorch_ut.core.storage import Storage
 from minitorch_ut.backends.views import ShapeLike
 from minitorch_ut.errors import DTypeError, ShapeError
