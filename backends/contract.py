@@ -96,7 +96,7 @@ class Primitives(ABC):
 
     @abstractmethod
     def compile(self, program: "Program", arguments: list[Array], state: list[Array]) -> Replay:
-        """A fast way to repeat `program`, which has run once. This does not run it."""
+        """A fast way to run `program` again and again. This does not run it."""
 
     @abstractmethod
     def empty(self, shape: Shape, dtype: DType) -> Array:

@@ -1,11 +1,11 @@
 """A recorded list of back-end ops, for a back end to compile."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from minitorch_ut.backends.contract import Array, Primitives
-from minitorch_ut.backends.dtypes import DType
+from minitorch_ut.backends.dtypes import UINT8, DType
 from minitorch_ut.backends.layout import Layout
 
 # The op that talks to other ranks.
@@ -23,6 +23,26 @@ class Slot(NamedTuple):
     layout: Layout
     dtype: DType
 
+    @property
+    def nbytes(self) -> int:
+        return self.layout.size * self.dtype.itemsize
+
+
+# A result that only the op which takes it knows anything about.
+OPAQUE = Slot(Layout((0,), (0,)), UINT8)
+
+
+def map_arguments(args: Iterable[Any], kind: type, convert: Callable[[Any], Any]) -> list[Any]:
+    """With each value of that `kind` converted, in lists too."""
+    mapped = []
+    for arg in args:
+        if isinstance(arg, kind):
+            arg = convert(arg)
+        elif type(arg) is list:
+            arg = map_arguments(arg, kind, convert)
+        mapped.append(arg)
+    return mapped
+
 
 @dataclass
 class Instruction:
@@ -31,19 +51,39 @@ class Instruction:
     args: tuple[Any, ...]
     results: list[int | None]
     updates: list[Ref | None]
-    # The temporary slots that no later instruction uses.
-    releases: list[int] = field(default_factory=list)
     # The paths of the layers whose work this is.
     layers: tuple[str, ...] = ()
+    # Once it is scheduled: the temporary slots that no later instruction uses, and the layouts that
+    # views of its results assume.
+    releases: list[int] = field(default_factory=list)
+    layouts: dict[int, Layout] = field(default_factory=dict)
 
-    def slots_read(self) -> Iterator[int]:
-        for arg in self.args:
-            for item in arg if type(arg) is list else (arg,):
-                if type(item) is Ref:
-                    yield item.slot
+    @property
+    def result(self) -> int:
+        """The first."""
+        assert self.results[0] is not None
+        return self.results[0]
+
+    def refs(self) -> list[Ref]:
+        """All that it reads or updates."""
+        refs: list[Ref] = []
+        map_arguments((*self.args, *self.updates), Ref, refs.append)
+        return refs
+
+    def with_refs(self, convert: Callable[[Ref], Ref]) -> "Instruction":
+        args, updates = (map_arguments(each, Ref, convert) for each in (self.args, self.updates))
+        return Instruction(self.op, tuple(args), self.results, updates, self.layers)
+
+    def slots_read(self) -> list[int]:
+        slots: list[int] = []
+        map_arguments(self.args, Ref, lambda ref: slots.append(ref.slot))
+        return slots
+
+    def slots_made(self) -> list[int]:
+        return [slot for slot in self.results if slot is not None]
 
     def slots_written(self) -> Iterator[int]:
-        yield from (slot for slot in self.results if slot is not None)
+        yield from self.slots_made()
         yield from (ref.slot for ref in self.updates if ref is not None)
 
     def slots(self) -> set[int]:
@@ -51,7 +91,12 @@ class Instruction:
 
     def resolve(self, backend: Primitives, arrays: dict[int, Array]) -> list[Any]:
         """The op's arguments."""
-        return _resolve(self.args, backend, arrays)
+
+        def array(ref: Ref) -> Array:
+            base = arrays[ref.slot]
+            return base if ref.layout is None else backend.view(base, ref.layout)
+
+        return map_arguments(self.args, Ref, array)
 
     def run(self, backend: Primitives, arrays: dict[int, Array]) -> None:
         self.compute(backend, arrays)
@@ -59,13 +104,14 @@ class Instruction:
 
     def compute(self, backend: Primitives, arrays: dict[int, Array]) -> None:
         values = getattr(backend, self.op)(*self.resolve(backend, arrays))
+        if values is None:
+            return
         if type(values) is not tuple:
-            values = (
-                (values,) if self.results or values is not None else (None,) * len(self.updates)
-            )
+            values = (values,)
         for slot, value in zip(self.results, values, strict=False):
             if slot is not None:
-                arrays[slot] = value
+                layout = self.layouts.get(slot)
+                arrays[slot] = value if layout is None else laid_out(backend, value, layout)
         for ref, value in zip(self.updates, values[len(self.results) :], strict=True):
             if ref is not None and value is not None:
                 arrays[ref.slot] = backend.write(arrays[ref.slot], ref.layout, value)
@@ -75,16 +121,14 @@ class Instruction:
             del arrays[slot]
 
 
-def _resolve(args: Iterable[Any], backend: Primitives, arrays: dict[int, Array]) -> list[Any]:
-    resolved = []
-    for arg in args:
-        if type(arg) is Ref:
-            base = arrays[arg.slot]
-            arg = base if arg.layout is None else backend.view(base, arg.layout)
-        elif type(arg) is list:
-            arg = _resolve(arg, backend, arrays)
-        resolved.append(arg)
-    return resolved
+def laid_out(backend: Primitives, x: Array, layout: Layout) -> Array:
+    """`x`, or a copy of it if its elements do not lie as `layout` says."""
+    own = backend.layout_of(x)
+    assert own.shape == layout.shape, f"an op gave {own.shape}, but its type says {layout.shape}"
+    if own == layout or (own.is_packed and layout.is_packed):
+        return x
+    memory = backend.empty((layout.shape[0] * layout.strides[0],), backend.dtype_of(x))
+    return backend.view(backend.write(memory, layout, x), layout)
 
 
 def _with_early_averages(instructions: list[Instruction]) -> list[Instruction]:
@@ -107,26 +151,45 @@ def _with_early_averages(instructions: list[Instruction]) -> list[Instruction]:
     return ordered
 
 
+@dataclass(frozen=True)
 class Program:
     """A function from argument and state slots to output slots and the new state."""
 
-    def __init__(
-        self,
-        instructions: list[Instruction],
-        arguments: list[int],
-        state: list[int],
-        outputs: list[int],
-        slots: dict[int, Slot] | None = None,
-    ) -> None:
-        # What each slot holds, for a program that was traced.
-        self.slots = slots or {}
-        self.instructions = instructions = _with_early_averages(instructions)
-        self.arguments, self.state, self.outputs = arguments, state, outputs
-        needed_later = {*arguments, *state, *outputs}
-        for instruction in reversed(instructions):
+    instructions: list[Instruction]
+    arguments: list[int]
+    state: list[int]
+    outputs: list[int]
+    slots: dict[int, Slot]
+
+    def layout(self, ref: Ref) -> Layout:
+        return ref.layout or self.slots[ref.slot].layout
+
+    def having(self, instructions: list[Instruction], **changes: Any) -> "Program":
+        return replace(self, instructions=instructions, **changes)
+
+    def replacing(self, new: dict[int, list[Instruction]], slots: dict[int, Slot]) -> "Program":
+        """With other instructions at some positions."""
+        runs = (new.get(position, [old]) for position, old in enumerate(self.instructions))
+        return self.having([each for run in runs for each in run], slots=slots)
+
+    def scheduled(self) -> "Program":
+        """Ready to run: each temporary is released after its last use."""
+        needed_later, backwards = {*self.arguments, *self.state, *self.outputs}, []
+        for instruction in reversed(_with_early_averages(self.instructions)):
             used = instruction.slots()
-            instruction.releases = sorted(used - needed_later)
+            made = {slot: self.slots[slot] for slot in instruction.slots_made()}
+            layouts = {slot: x.layout for slot, x in made.items() if x != OPAQUE}
+            releases = sorted(used - needed_later)
+            backwards.append(replace(instruction, releases=releases, layouts=layouts))
             needed_later |= used
+        return self.having(backwards[::-1])
 
     def bind(self, arguments: list[Array], state: list[Array]) -> dict[int, Array]:
         return dict(zip(self.arguments + self.state, arguments + state, strict=True))
+
+    def run(self, backend: Primitives, arguments: list[Array], state: list[Array]) -> list[Array]:
+        """Op by op, on a back end that writes in place. Gives the outputs."""
+        arrays = self.bind(arguments, state)
+        for instruction in self.instructions:
+            instruction.run(backend, arrays)
+        return [arrays[slot] for slot in self.outputs]

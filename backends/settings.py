@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class Settings:
     deterministic: bool = False
     allow_tf32: bool = False
+    fuse: bool = True
     # Graphs of an earlier era are out of date, whatever their modules are.
     era: int = 0
 

@@ -36,7 +36,7 @@ def with_epilogues(program: Program, target: Backend) -> Program:
         if target.takes_epilogue(program.layout(a), program.layout(b), group):
             args, layers = (a, b, group, [None, *arrays[1:]]), first.layers + second.layers
             replacements[start] = []
-            replacements[readers[0]] = [Instruction("matmul_group", args, [], written, [], layers)]
+            replacements[readers[0]] = [Instruction("matmul_group", args, [], written, layers)]
     return program.replacing(replacements, builder.slots)
 
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minitorch_ut.backends.contract import Primitives as Target
-from minitorch_ut.backends.dtypes import FLOAT32, INT32, INT64, UINT8, DType, arithmetic_dtype
+from minitorch_ut.backends.composite import Backend as Target
+from minitorch_ut.backends.dtypes import FLOAT32, INT32, INT64, DType, arithmetic_dtype
 from minitorch_ut.backends.layout import Shape, packed
-from minitorch_ut.backends.program import Instruction, Slot
+from minitorch_ut.backends.program import OPAQUE, Instruction, Slot
 
 # Anything with a shape and a dtype.
 X = Any
@@ -44,8 +44,6 @@ class Op(NamedTuple):
 
 
 OPS: dict[str, Op] = {}
-# Only the op that takes it knows what it holds.
-OPAQUE = Slot(packed((0,)), UINT8)
 
 
 def typed(kind: Kind, *writes: str) -> Callable[[Rule], Rule]:

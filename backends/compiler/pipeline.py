@@ -14,6 +14,7 @@ from minitorch_ut.backends.compiler.reductions import with_stages
 from minitorch_ut.backends.compiler.values import with_values
 from minitorch_ut.backends.composite import Backend
 from minitorch_ut.backends.program import Program
+from minitorch_ut.backends.settings import settings
 
 Pass = Callable[[Program, Backend], Program]
 
@@ -31,7 +32,11 @@ FOR_GENERATORS: list[Pass] = [
 ]
 
 
-def optimized(program: Program, target: Backend, passes: list[Pass] | None = None) -> Program:
-    for each in passes or FOR_ALL + FOR_GENERATORS * target.generates_kernels:
+def passes_for(target: Backend) -> list[Pass]:
+    return FOR_ALL + FOR_GENERATORS * target.generates_kernels if settings.fuse else []
+
+
+def optimized(program: Program, target: Backend, passes: list[Pass]) -> Program:
+    for each in passes:
         program = each(program, target)
     return program.scheduled()

@@ -1,7 +1,7 @@
 """Arrays that only record what is done to them, so that a pass can write its result as NumPy."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from minitorch_ut.backends import views
@@ -110,6 +110,9 @@ class Symbol:
         whole = self.builder.slots[self.slot].layout
         is_all = self.size == whole.size and not self.layout.offset
         return is_all and whole.is_packed and self.layout.is_packed
+
+    def __iter__(self) -> Iterator["Symbol"]:
+        return (self[row] for row in range(len(self)))
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -9,7 +9,7 @@ from minitorch_ut.backends.composite.batch_norm import BatchNormOps
 from minitorch_ut.backends.composite.chains import ChainOps
 from minitorch_ut.backends.composite.groups import GroupOps
 from minitorch_ut.backends.composite.losses import LossOps
-from minitorch_ut.backends.composite.merged import MergedOps
+from minitorch_ut.backends.composite.normalization import NormalizationOps
 from minitorch_ut.backends.composite.optimizers import OptimizerOps
 from minitorch_ut.backends.composite.ordering import OrderingOps
 from minitorch_ut.backends.composite.positions import PositionOps
@@ -24,7 +24,7 @@ class Backend(
     ChainOps,
     GroupOps,
     LossOps,
-    MergedOps,
+    NormalizationOps,
     OptimizerOps,
     OrderingOps,
     PositionOps,

@@ -5,8 +5,10 @@ width], which is how the next Linear reads them. Keys and values may have fewer 
 """
 
 import math
+from typing import Any
 
 from minitorch_ut.backends.composite.base import Arrays, coarse
+from minitorch_ut.backends.composite.dense import DenseOps
 from minitorch_ut.backends.composite.random import RandomOps
 from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.dtypes import DType, arithmetic_dtype
@@ -16,7 +18,7 @@ from minitorch_ut.backends.options import (
 )
 
 
-class AttentionOps(RandomOps):
+class AttentionOps(DenseOps, RandomOps):
     @coarse
     def softmax(
         self, x: Array, dtype: DType, scale: float, allow: Array | None, causal: bool
@@ -106,6 +108,16 @@ class AttentionOps(RandomOps):
         if joined:
             return (self.concatenate(grads, 2, dtype),)
         return tuple(self.cast(part, dtype) for part in grads)
+
+    def sums_attention_gradients(self) -> bool:
+        """Whether the next op may be quicker than its two parts."""
+        return False
+
+    @coarse
+    def attention_backward_and_sum(self, inputs: list[Any], total: Array) -> Arrays:
+        """A joined `attention_backward(*inputs)`, which also adds each token's row to `total`."""
+        joined: Array = self.attention_backward(*inputs)[0]
+        return joined, self.accumulate_rows(total, joined.reshape(-1, len(total)))
 
     def _empty_attention_grads(
         self, q: Array, k: Array, v: Array, joined: bool

@@ -60,11 +60,6 @@ class Copies(Primitives):
     def _mean(self, x: Array, axis: int) -> Array:
         return self._sum(x, axis) / x.shape[axis]
 
-    def _centre(self, x: Array, axis: int) -> Array:
-        """The mean, corrected for its own rounding, which a small spread around it would show."""
-        rough = self._mean(x, axis)
-        return rough + self._mean(x - rough, axis)
-
     def _mean_square(self, x: Array, axis: int) -> Array:
         """NaN if it overflows: dividing by infinity would quietly give zeros."""
         square = self._mean(x * x, axis)

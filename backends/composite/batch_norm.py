@@ -2,6 +2,7 @@
 
 from minitorch_ut.backends.composite.base import Arrays, Copies, coarse
 from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.dtypes import BFLOAT16
 
 
 class BatchNormOps(Copies):
@@ -14,10 +15,12 @@ class BatchNormOps(Copies):
         If any channel's moments are not finite, the step will be skipped, so no channel moves.
         """
         xp, wide = self.xp, self.widen(x)
-        mean = self._centre(wide, 0)
-        variance = self._mean_square(wide - mean, 0)
+        # Around a rough mean, one pass gives both moments. For bfloat16, any row is near enough.
+        rough = wide[:1] if self.dtype_of(x) == BFLOAT16 else self._mean(wide, 0)
+        offset, square = self._mean(wide - rough, 0), self._mean_square(wide - rough, 0)
+        mean, variance = rough + offset, xp.maximum(square - offset * offset, 0)
         unbiased = variance[0] * (len(x) / (len(x) - 1))
-        is_finite = xp.isfinite(unbiased).all()
+        is_finite = xp.isfinite(self._total(unbiased - unbiased))
         moved = (
             None if old is None else xp.where(is_finite, old + momentum * (new - old), old)
             for old, new in ((running_mean, mean[0]), (running_var, unbiased))
@@ -38,9 +41,9 @@ class BatchNormOps(Copies):
         `of_batch` says that the moments came from `x`, so that the gradient flows through them.
         """
         g, inverse = self.widen(grad), 1 / self.xp.sqrt(moments[1] + eps)
-        normal = (self.widen(x) - moments[0]) * inverse
-        sums = [self._sum(g, 0), self._sum(g * normal, 0)]
+        centred = self.widen(x) - moments[0]
+        sums = [self._sum(g, 0), self._sum(g * centred, 0) * inverse]
         if of_batch:
-            g = g - (sums[0] + normal * sums[1]) / len(x)
-        dx = self.cast(g * inverse * self.widen(weight), self.dtype_of(x))
+            g = g - sums[0] / len(x) - centred * (sums[1] * inverse / len(x))
+        dx = self.cast(g * (self.widen(weight) * inverse), self.dtype_of(x))
         return dx, self.concatenate(sums, 0, self.dtype_of(moments))

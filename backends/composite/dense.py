@@ -3,7 +3,8 @@
 from minitorch_ut.backends.composite.activations import ActivationOps
 from minitorch_ut.backends.composite.base import Arrays, coarse
 from minitorch_ut.backends.contract import Array
-from minitorch_ut.backends.dtypes import arithmetic_dtype
+from minitorch_ut.backends.dtypes import DType, arithmetic_dtype
+from minitorch_ut.backends.layout import Layout, packed
 
 
 class DenseOps(ActivationOps):
@@ -26,6 +27,23 @@ class DenseOps(ActivationOps):
             if term is not None:
                 y = y + self.widen(term)
         return self._activate_output(self.cast(y, dtype), activation)
+
+    def absorbs(
+        self, op: str, x: Layout, weight: Layout, dtype: DType, activation: str | None
+    ) -> bool:
+        """Whether "linear" or "conv" applies `activation` at no cost; or for `None`, its bias."""
+        return True
+
+    def rows_layout(self, rows: int, width: int, dtype: DType) -> Layout:
+        """Of a plain product, and of a gradient of logits."""
+        return packed((rows, width))
+
+    @coarse
+    def finish_output(self, y: Array, bias: Array | None, activation: str | None) -> Arrays:
+        """The results of `linear`, from its product."""
+        if bias is not None:
+            y = self.cast(self.widen(y) + self.widen(bias), self.dtype_of(y))
+        return self._activate_output(y, activation)
 
     def _activate_output(self, y: Array, activation: str | None) -> Arrays:
         if activation is None:

@@ -2,6 +2,7 @@
 
 from minitorch_ut.backends.composite.base import Arrays, Copies, coarse
 from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.dtypes import BFLOAT16
 
 
 class NormalizationOps(Copies):
@@ -11,8 +12,11 @@ class NormalizationOps(Copies):
     ) -> Arrays:
         """Normalised rows, and each row's mean and inverse deviation as [rows, 2]."""
         wide = self.widen(x)
-        mean = self._centre(wide, 1) if centres else self.xp.zeros_like(wide[:, :1])
-        centred = wide - mean
+        mean = self._mean(wide, 1) if centres else self.xp.zeros_like(wide[:, :1])
+        if centres and self.dtype_of(x) != BFLOAT16:
+            # A small spread around a large mean would show the mean's own rounding.
+            mean = mean + self._mean(wide - mean, 1)
+        centred = wide - mean if centres else wide
         inverse = 1 / self.xp.sqrt(self._mean_square(centred, 1) + eps)
         y = centred * inverse * self.widen(weight)
         if bias is not None:
@@ -33,12 +37,11 @@ class NormalizationOps(Copies):
         bias_grad: Array | None,
     ) -> Arrays:
         """The input's gradient plus `residual_grad`; updates the other two gradients."""
-        g, inverse = self.widen(grad), stats[:, 1:]
-        normal = (self.widen(x) - stats[:, :1]) * inverse
+        g, wide, inverse = self.widen(grad), self.widen(x), stats[:, 1:]
+        normal = (wide - stats[:, :1] if centres else wide) * inverse
         scaled = g * self.widen(weight)
-        along_normal = normal * self._mean(scaled * normal, 1)
-        along_mean = self._mean(scaled, 1) if centres else 0
-        dx = (scaled - along_mean - along_normal) * inverse
+        dx = scaled - normal * self._mean(scaled * normal, 1)
+        dx = (dx - self._mean(scaled, 1) if centres else dx) * inverse
         if residual_grad is not None:
             dx = dx + self.widen(residual_grad)
         return (

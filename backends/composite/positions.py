@@ -20,12 +20,19 @@ class PositionOps(AttentionOps):
         A row of `turns` has a position's cosines and then its sines. A `direction` of -1 turns
         back, which is also the backward.
         """
-        length, half, wide = x.shape[1], x.shape[3] // 2, self.widen(x)
-        rows = turns[:length] if start is None else turns[self.xp.arange(length) + start]
-        cos, sin = rows[:, None, :half], rows[:, None, half:] * direction
-        low, high, dtype = wide[:, :, :heads, :half], wide[:, :, :heads, half:], self.dtype_of(x)
-        turned = self.concatenate([low * cos - high * sin, high * cos + low * sin], 3, dtype)
-        return self.concatenate([turned, x[:, :, heads:]], 2, dtype)
+        xp, (batch, length, all_heads, width) = self.xp, x.shape
+        half = width // 2
+        rows = turns[:length]
+        if start is not None:
+            rows = self.gather(turns, xp.arange(length) + start, "position")
+        cos, sin = rows[:, None, None, :half], rows[:, None, None, half:]
+        pairs = self.widen(x).reshape(batch, length, all_heads, 2, half)
+        crossed = pairs[:, :, :, ::-1] * sin
+        adds = (xp.arange(2) == int(direction > 0))[:, None]
+        turned = pairs * cos + xp.where(adds, crossed, -crossed)
+        if heads < all_heads:
+            turned = xp.where((xp.arange(all_heads) < heads)[:, None, None], turned, pairs)
+        return self.cast(turned, self.dtype_of(x)).reshape(x.shape)
 
     @coarse
     def cached_attention(

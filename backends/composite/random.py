@@ -17,14 +17,15 @@ from minitorch_ut.backends.options import (
 
 class RandomOps(Copies):
     @coarse
-    def next_key(self, state: Array) -> Arrays:
-        """A key of two 32-bit words from `state` = [seed, draws], which it advances."""
-        xp = self.xp
-        low, high = state.astype(xp.uint32), (state >> 32).astype(xp.uint32)
-        first = self._mix(self._mix(low[:1] + 0x3C6EF372) + low[1:])
-        second = self._mix(self._mix(self._mix(high[:1] + 0x1E3779B9) + high[1:]) + low[1:])
-        key = xp.concatenate([first, second ^ self._mix(low[:1])]).astype(xp.int64)
-        return key, state + xp.arange(2)
+    def next_key(self, state: Array, count: int) -> Arrays:
+        """`count` keys of two 32-bit words each, from `state` = [seed, draws], which it advances."""
+        xp, seed = self.xp, state[:1]
+        draws = state[1:] + xp.arange(count)
+        low, high = ([(x >> shift).astype(xp.uint32) for x in (seed, draws)] for shift in (0, 32))
+        first = self._mix(self._mix(low[0] + 0x3C6EF372) + low[1])
+        second = self._mix(self._mix(self._mix(high[0] + 0x1E3779B9) + high[1]) + low[1])
+        keys = xp.stack([first, second ^ self._mix(low[0])], axis=1).astype(xp.int64)
+        return keys.reshape(2 * count), state + count * xp.arange(2)
 
     def _mix(self, bits: Array) -> Array:
         bits = (bits ^ (bits >> 16)) * 0x21F0AAAD

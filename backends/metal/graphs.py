@@ -1,7 +1,6 @@
 """A program as one `mx.compile`d function, from all that it reads to all that it changes."""
 
 import collections
-import dataclasses
 import io
 import itertools
 import re
@@ -69,9 +68,9 @@ class Segments:
                 continue
             used = {slot for each in instructions for slot in each.slots()}
             released = {slot for each in instructions for slot in each.releases}
-            own = [dataclasses.replace(each) for each in instructions]
-            part = Program(own, [], sorted(used & known), sorted(used - known - released))
-            self.parts.append(Graph(backend, part))
+            state, outputs = sorted(used & known), sorted(used - known - released)
+            part = program.having(instructions, arguments=[], state=state, outputs=outputs)
+            self.parts.append(Graph(backend, part.scheduled()))
             known |= used
 
     def __call__(

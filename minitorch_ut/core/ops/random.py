@@ -70,7 +70,7 @@ def random_state(backend: Backend) -> Tensor:
 
 
 def _key_from(state: Tensor) -> Tensor:
-    key: Tensor = dispatch.run("next_key", state, updates=[state])
+    key: Tensor = dispatch.run("next_key", state, 1, updates=[state])
     return key
 
 
