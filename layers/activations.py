@@ -7,13 +7,13 @@ from minitorch_ut.core.ops.checks import as_number
 from minitorch_ut.core.ops.creation import as_floats, widened
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError
-from minitorch_ut.layers.fusion import Fusion
+from minitorch_ut.layers.plain import built_in
 
 
+@built_in
 class Activation(Layer):
     """One that the back ends have a kernel for, under the name `_kind`."""
 
-    _fusions = frozenset({Fusion.IS_ACTIVATION})
     _kind: str
 
     def forward(self, x: Tensor) -> Tensor:

@@ -10,12 +10,14 @@ from minitorch_ut.core.layer import Layer, as_input
 from minitorch_ut.core.ops.attention import self_attention_backward
 from minitorch_ut.core.ops.checks import as_flag, as_number, check_sizes
 from minitorch_ut.core.ops.creation import tensor
+from minitorch_ut.core.ops.dense import LinearSaved
 from minitorch_ut.core.ops.positions import BACKWARDS, FORWARDS, as_base, turn
+from minitorch_ut.core.parameter import grad_buffer
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, ShapeError
 from minitorch_ut.layers.cache import KVCache, NotCacheableError
-from minitorch_ut.layers.fusion import Fusion, call_and_add, can_fuse
 from minitorch_ut.layers.linear import Linear
+from minitorch_ut.layers.plain import is_plain
 
 
 class MultiHeadAttention(Layer):
@@ -26,8 +28,6 @@ class MultiHeadAttention(Layer):
     `kv_heads`, groups of query heads share keys and values. With `rotary_base` (10000 is usual),
     self-attention's queries and keys get rotary positions.
     """
-
-    _fusions = frozenset({Fusion.RESIDUAL})
 
     def __init__(
         self,
@@ -56,7 +56,6 @@ class MultiHeadAttention(Layer):
         allow: Any = None,
         key_lengths: Any = None,
         cache: KVCache | None = None,
-        _residual: Tensor | None = None,
     ) -> Any:
         self._check(inputs)
         options = {"allow": allow, "key_lengths": key_lengths}
@@ -64,41 +63,43 @@ class MultiHeadAttention(Layer):
         if self.training and self.dropout:
             options["dropout"] = self.dropout
         if cache is not None:
-            return call_and_add(self.out, [self._decode(inputs, cache, options)], {}, _residual)
-        mixed, saved = ops.attention(*self._heads(inputs), causal=self.causal, **options)
-        self.save(saved, len(inputs))
-        return call_and_add(self.out, [_join_heads(mixed.swapaxes(1, 2))], {}, _residual)
+            return self.out(self._decode(inputs, cache, options))
+        heads, projections = self._heads(inputs)
+        mixed, saved = ops.attention(*heads, causal=self.causal, **options)
+        self.save(saved, projections)
+        return self.out(_join_heads(mixed.swapaxes(1, 2)))
 
     def backward(self, grad: Tensor) -> Any:
-        saved, input_count = self.saved()
+        saved, projections = self.saved()
         grad = self._split_heads(self.out.backward(grad)).swapaxes(1, 2)
-        qkv_backward = self.qkv.backward if self.needs_input_grad else self.qkv.backpropagate
-        if input_count == 1:
+        if not projections:
             joined = self._turn(self_attention_backward(grad, saved), BACKWARDS)
-            return qkv_backward(_join_heads(joined))
+            return self._qkv_backward(_join_heads(joined))
         grads = [_join_heads(part.swapaxes(1, 2)) for part in ops.attention_backward(grad, saved)]
-        return tuple([qkv_backward(self._widen(grads[part], part)) for part in (2, 1, 0)][::-1])
+        for part in (2, 1, 0):
+            grads[part] = self._project_backward(grads[part], part, projections[part])
+        return tuple(grads)
 
     def weights(self, *inputs: Any, allow: Any = None, key_lengths: Any = None) -> Tensor:
         """How much each query takes from each key, before dropout: [batch, heads, q_len, k_len]."""
         inputs = tuple(as_input(self, x) for x in inputs)
         self._check(inputs)
         with modes.no_grad():
-            q, k, _ = self._heads(inputs)
+            (q, k, _), _ = self._heads(inputs)
         # With the identity as its values, attention gives its weights.
         identity = tensor(np.eye(k.shape[2]), k.dtype, k.device)
         values = identity.broadcast_to((*k.shape[:3], k.shape[2]))
         masks = {"causal": self.causal, "allow": allow, "key_lengths": key_lengths}
         return ops.attention(q, k, values, **masks)[0]
 
-    def _heads(self, inputs: tuple[Tensor, ...]) -> list[Tensor]:
-        """Queries, keys and values, as [batch, heads, length, head width]."""
+    def _heads(self, inputs: tuple[Tensor, ...]) -> tuple[list[Tensor], tuple[Any, ...]]:
+        """Queries, keys and values as [batch, heads, length, head width]; what `_project` saved."""
         if len(inputs) == 1:
             whole = self._turn(self._split_heads(self.qkv(inputs[0])), FORWARDS)
-            projected = ops.split(whole, [self.heads, self.heads + self.kv_heads], axis=2)
-        else:
-            projected = [self._split_heads(self._project(x, i)) for i, x in enumerate(inputs)]
-        return [x.swapaxes(1, 2) for x in projected]
+            parts = ops.split(whole, [self.heads, self.heads + self.kv_heads], axis=2)
+            return [x.swapaxes(1, 2) for x in parts], ()
+        projected, saved = zip(*map(self._project, inputs, range(3)), strict=True)
+        return [self._split_heads(x).swapaxes(1, 2) for x in projected], saved
 
     def _decode(
         self, inputs: tuple[Tensor, ...], cache: KVCache, options: dict[str, Any]
@@ -130,19 +131,30 @@ class MultiHeadAttention(Layer):
             *(0, self.width, self.width + shared, self.width + 2 * shared)[part : part + 2]
         )
 
-    def _project(self, x: Tensor, part: int) -> Any:
+    def _project(self, x: Tensor, part: int) -> tuple[Tensor, LinearSaved | None]:
         """One part of `qkv(x)`. A `qkv` that was replaced, as by an adapter, computes it all."""
-        if can_fuse(self.qkv, Fusion.COLUMNS):
-            return self.qkv(x, _columns=self._columns(part))
-        return self.qkv(x)[..., self._columns(part)]
+        qkv, columns = self.qkv, self._columns(part)
+        if not is_plain(qkv, Linear):
+            return self.qkv(x)[..., columns], None
+        weight, bias = _select(qkv.weight, columns), _select(qkv.bias, columns)
+        return ops.linear(x, weight, bias, activation=qkv.activation)
 
-    def _widen(self, grad: Tensor, part: int) -> Tensor:
-        """The gradient of what `_project` had `qkv` compute."""
-        if can_fuse(self.qkv, Fusion.COLUMNS):
-            return grad
-        whole = ops.zeros((*grad.shape[:2], self._columns(2).stop), grad.dtype, grad.device)
-        whole[..., self._columns(part)] = grad
-        return whole
+    def _project_backward(self, grad: Tensor, part: int, saved: LinearSaved | None) -> Any:
+        columns = self._columns(part)
+        if saved is None:
+            whole = ops.zeros((*grad.shape[:2], self._columns(2).stop), grad.dtype, grad.device)
+            whole[..., columns] = grad
+            return self._qkv_backward(whole)
+        return ops.linear_backward(
+            grad,
+            saved,
+            weight_grad=_select(grad_buffer(self.qkv.weight), columns),
+            bias_grad=_select(grad_buffer(self.qkv.bias), columns),
+            input_grad=self.needs_input_grad,
+        )
+
+    def _qkv_backward(self, grad: Tensor) -> Any:
+        return (self.qkv.backward if self.needs_input_grad else self.qkv.backpropagate)(grad)
 
     def _check(self, inputs: tuple[Tensor, ...]) -> None:
         if len(inputs) not in (1, 3) or any(x is None for x in inputs):
@@ -181,3 +193,7 @@ def check_heads(owner: str, width: int, heads: int, kv_heads: int, rotary_base: 
 
 def _join_heads(x: Tensor) -> Tensor:
     return x.reshape(*x.shape[:2], x.shape[2] * x.shape[3])
+
+
+def _select(x: Tensor | None, columns: slice) -> Tensor | None:
+    return None if x is None else x[..., columns]

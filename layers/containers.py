@@ -5,74 +5,25 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from minitorch_ut.backends.dtypes import FLOATS
-from minitorch_ut.core.calls import Spec
-from minitorch_ut.core.layer import Layer, discard_call
+from minitorch_ut.core.layer import Layer, discard_call, running_layers, zeros_for_none
 from minitorch_ut.core.ops.checks import as_flag
-from minitorch_ut.core.ops.creation import zeros
+from minitorch_ut.core.ops.dense import check_residual
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.errors import ArgumentError, DTypeError
-from minitorch_ut.layers import fusion
-from minitorch_ut.layers.fusion import Fusion, as_tuple
+from minitorch_ut.errors import ArgumentError, DTypeError, ShapeError
+from minitorch_ut.layers.dropout import Dropout
+from minitorch_ut.layers.linear import Linear
 from minitorch_ut.layers.narrow import leading_chain
+from minitorch_ut.layers.plain import built_in, is_plain
+from minitorch_ut.layers.shapes import Flatten
 
 
-class Chain(Layer):
-    """Runs layers one after another. Built-in neighbours share kernels, with equal results."""
-
-    # Whether narrow Linears may run as one kernel.
-    _fuses = True
-
-    def _children(self) -> list[Layer]:
-        raise NotImplementedError
-
-    def _run_forward(self, values: Any, options: dict[str, Any], residual: Tensor | None) -> Any:
-        for name in options:
-            if not _takes(self, name):
-                raise ArgumentError(f"no layer in it takes the option {name!r}")
-        stages, ran, outputs = fusion.plan(self._children()), [], []
-        while stages:
-            chain = leading_chain(stages, as_tuple(values)) if self._fuses else None
-            layer, activation = stages[0] if chain is None else fusion.Stage(chain)
-            del stages[: 1 if chain is None else len(chain.links)]
-            taken = {name: value for name, value in options.items() if _takes(layer, name)}
-            if activation is not None:
-                taken["_activation"] = activation
-            values = fusion.call_and_add(
-                layer, as_tuple(values), taken, None if stages else residual
-            )
-            ran.append(layer)
-            outputs.append([Spec.of(x) for x in as_tuple(values)])
-        self.save(ran, outputs)
-        if ran:
-            return values
-        values = values[0] if len(values) == 1 else values
-        return values if residual is None else fusion.add_residual(values, residual)
-
-    def _run_backward(self, grads: Any, residual_grad: Tensor | None) -> Any:
-        layers, outputs = self.saved()
-        if not layers:
-            return grads if residual_grad is None else grads[0] + residual_grad
-        # With no input gradient wanted, backward ends at the first layer that has other work.
-        first = 0 if self.needs_input_grad else fusion.leading_passive(layers[:-1])
-        for position in range(len(layers) - 1, first, -1):
-            grads = _zeros_for_none(layers[position].backward(*grads), outputs[position - 1])
-        if self.needs_input_grad:
-            return fusion.backward_and_add(layers[0], grads, residual_grad)
-        layers[first].backpropagate(*grads)
-        for layer in reversed(layers[:first]):
-            discard_call(layer)
-        return None
-
-
-class Sequential(Chain):
+@built_in
+class Sequential(Layer):
     """Layers in order, or one dict of named layers. A tuple that one returns is the next's inputs.
 
     Each keyword option goes to the layers whose `forward` declares it. On CUDA, runs of narrow
-    Linears become one kernel each way, unless `fuse` is false.
+    Linears become one kernel each way, unless `fuse` is false here or in a Sequential around it.
     """
-
-    _fusions = frozenset({Fusion.CHAIN})
 
     def __init__(self, *layers: Layer | Mapping[str, Layer], fuse: bool = True) -> None:
         super().__init__()
@@ -106,27 +57,56 @@ class Sequential(Chain):
         return [getattr(self, name) for name in self._names]
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
-        return self._run_forward(inputs, options, None)
+        _check_options(self, options)
+        x, waiting, ran = inputs[0] if len(inputs) == 1 else inputs, self._children(), []
+        while waiting:
+            layer, count = _next_stage(waiting, x)
+            x = layer(*_as_tuple(x), **_options_for(layer, options))
+            ran.append(layer)
+            del waiting[:count]
+        self.save(ran)
+        return x
 
     def backward(self, *grads: Any) -> Any:
-        return self._run_backward(grads, None)
+        (layers,) = self.saved()
+        if self.needs_input_grad:
+            return _backward_through(layers, grads)
+        # With no input gradient wanted, backward ends at the first layer that has other work.
+        first = next((i for i, x in enumerate(layers) if not _is_passive(x)), len(layers))
+        if first < len(layers):
+            grads = _backward_through(layers[first + 1 :], grads)
+            layers[first].backpropagate(*zeros_for_none(layers[first], grads))
+        for layer in reversed(layers[:first]):
+            discard_call(layer)
+        return None
 
 
-class Residual(Chain):
+class Residual(Layer):
     """`x + layer(x, *more_inputs)`."""
 
     def __init__(self, layer: Layer) -> None:
         super().__init__()
         self.layer = checked_layer("Residual", layer)
 
-    def _children(self) -> list[Layer]:
-        return [self.layer]
-
     def forward(self, x: Tensor, *more_inputs: Any, **options: Any) -> Any:
-        return self._run_forward((x, *more_inputs), options, x)
+        _check_options(self, options)
+        y = self.layer(x, *more_inputs, **_options_for(self.layer, options))
+        if not isinstance(y, Tensor):
+            raise ShapeError(f"a residual connection needs one output, got {len(y)}")
+        check_residual(x, y.shape)
+        return x + y
 
     def backward(self, grad: Tensor) -> Any:
-        return self._run_backward((grad,), grad)
+        if not self.needs_input_grad:
+            return self.layer.backpropagate(grad)
+        dx, *more_grads = _as_tuple(self.layer.backward(grad))
+        return grad if dx is None else grad + dx, *more_grads
+
+
+def _backward_through(layers: list[Layer], grads: tuple[Any, ...]) -> tuple[Any, ...]:
+    for layer in reversed(layers):
+        grads = _as_tuple(layer.backward(*zeros_for_none(layer, grads)))
+    return grads
 
 
 def checked_layer(owner: str, layer: Any) -> Layer:
@@ -136,11 +116,47 @@ def checked_layer(owner: str, layer: Any) -> Layer:
     return layer
 
 
-def _takes(layer: Layer, option: str) -> bool:
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _next_stage(layers: list[Layer], x: Any) -> tuple[Layer, int]:
+    """The first layer or a narrow chain, and how many of `layers` it stands for."""
+    if isinstance(layers[0], (Linear, Sequential)):
+        found = leading_chain(map(_unnested, layers), x)
+        if found and all(each._fuses for each in running_layers() if isinstance(each, Sequential)):
+            return found
+    return layers[0], 1
+
+
+def _unnested(layer: Layer) -> Iterator[Layer]:
+    if is_plain(layer, Sequential) and layer._fuses:
+        for child in layer._children():
+            yield from _unnested(child)
+    else:
+        yield layer
+
+
+def _is_passive(layer: Layer) -> bool:
+    """Whether its backward does nothing but give its input's gradient."""
+    return all(is_plain(x, Flatten) or is_plain(x, Dropout) for x in _unnested(layer))
+
+
+def _check_options(container: Layer, options: dict[str, Any]) -> None:
+    for name in options:
+        if not _takes(container, name):
+            raise ArgumentError(f"no layer in it takes the option {name!r}")
+
+
+def _options_for(layer: Layer, options: dict[str, Any]) -> dict[str, Any]:
+    return options and {name: value for name, value in options.items() if _takes(layer, name)}
+
+
+def _takes(layer: Any, option: str) -> bool:
     forward = type(layer).forward
-    if layer.__wraps__:
-        return _takes(vars(layer)["layer"], option)
-    if isinstance(layer, Chain) and forward in (Sequential.forward, Residual.forward):
+    if layer.__wraps__ or forward is Residual.forward:
+        return _takes(layer.layer, option)
+    if isinstance(layer, Sequential) and forward is Sequential.forward:
         return any(_takes(child, option) for child in layer._children())
     names, takes_any = _declared_options(forward)
     return not option.startswith("_") and (takes_any or option in names)
@@ -151,11 +167,3 @@ def _declared_options(forward: Callable[..., Any]) -> tuple[set[str], bool]:
     parameters = list(inspect.signature(forward).parameters.values())[1:]
     names = {x.name for x in parameters if x.kind in (x.KEYWORD_ONLY, x.POSITIONAL_OR_KEYWORD)}
     return names, any(x.kind is x.VAR_KEYWORD for x in parameters)
-
-
-def _zeros_for_none(grads: Any, outputs: list[Spec]) -> tuple[Tensor | None, ...]:
-    """A layer may return `None` for a float input that does not affect its output."""
-    return tuple(
-        zeros(x.shape, x.dtype, x.backend.device) if grad is None and x.dtype in FLOATS else grad
-        for grad, x in zip(as_tuple(grads), outputs, strict=True)
-    )

@@ -10,11 +10,9 @@ from minitorch_ut.core.ops.windows import as_sizes, check_padding_name
 from minitorch_ut.core.parameter import Parameter, grad_buffer
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, ShapeError
-from minitorch_ut.layers.fusion import Fusion
 
 
 class Convolution(Layer):
-    _fusions = frozenset({Fusion.ACTIVATION})
     # The names of the axes that it slides along.
     _axes: tuple[str, ...]
 
@@ -51,7 +49,7 @@ class Convolution(Layer):
         self.weight = Parameter((ops.rand((out_channels, *inputs)) - 0.5) * (2 * bound))
         self.bias = Parameter((ops.rand(out_channels) - 0.5) * (2 * bound)) if bias else None
 
-    def forward(self, x: Tensor, *, _activation: str | None = None) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         channels = self.weight.shape[1] * self.groups
         if x.ndim != self.weight.ndim or x.shape[1] != channels:
             raise ShapeError(
@@ -63,7 +61,7 @@ class Convolution(Layer):
             padding = self.padding if isinstance(self.padding, str) else (0, *self.padding)
             sizes = (1, *self.stride), padding, (1, *self.dilation)
         images = _as_image(x), _as_image(self.weight)
-        y, saved = ops.conv2d(*images, self.bias, *sizes, self.groups, activation=_activation)
+        y, saved = ops.conv2d(*images, self.bias, *sizes, self.groups)
         self.save(saved)
         return y[:, :, 0] if x.ndim == 3 else y
 

@@ -4,13 +4,12 @@ from minitorch_ut import ops
 from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.ops.checks import as_number
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.layers.fusion import Fusion
+from minitorch_ut.layers.plain import built_in
 
 
+@built_in
 class Dropout(Layer):
     """In training, zeroes each element with probability `p` and divides the rest by `1 - p`."""
-
-    _fusions = frozenset({Fusion.IDENTITY, Fusion.PASSIVE, Fusion.RESIDUAL})
 
     def __init__(self, p: float) -> None:
         super().__init__()
@@ -20,9 +19,8 @@ class Dropout(Layer):
     def _is_identity(self) -> bool:
         return self.p == 0 or not self.training
 
-    def forward(self, x: Tensor, *, _residual: Tensor | None = None) -> Tensor:
-        # Containers leave an idle Dropout out, so it never gets a residual.
-        y, saved = (x, None) if self._is_identity else ops.dropout(x, self.p, residual=_residual)
+    def forward(self, x: Tensor) -> Tensor:
+        y, saved = (x, None) if self._is_identity else ops.dropout(x, self.p)
         self.save(saved)
         return y
 

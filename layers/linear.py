@@ -6,10 +6,11 @@ from minitorch_ut.core.ops.checks import as_flag, check_sizes
 from minitorch_ut.core.ops.dense import check_activation
 from minitorch_ut.core.parameter import Parameter, grad_buffer
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.layers.fusion import Fusion
+from minitorch_ut.layers.plain import built_in
 from minitorch_ut.layers.starting import first_matrix
 
 
+@built_in
 class Linear(Layer):
     """`activation(x @ weight + bias)`: [..., in_features] to [..., out_features].
 
@@ -17,8 +18,6 @@ class Linear(Layer):
     "tanh". `weight` is [in_features, out_features]; it and `bias` start uniform within
     1 / sqrt(in_features).
     """
-
-    _fusions = frozenset({Fusion.ACTIVATION, Fusion.RESIDUAL, Fusion.COLUMNS, Fusion.LINK})
 
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, activation: str | None = None
@@ -35,30 +34,17 @@ class Linear(Layer):
         self.bias = Parameter(draw((out_features,))) if as_flag("Linear", "bias", bias) else None
         self.activation = activation
 
-    def forward(
-        self,
-        x: Tensor,
-        *,
-        _activation: str | None = None,
-        _residual: Tensor | None = None,
-        _columns: slice | None = None,
-    ) -> Tensor:
-        weight, bias = _select(self.weight, _columns), _select(self.bias, _columns)
-        activation = _activation or self.activation
-        y, saved = ops.linear(x, weight, bias, activation=activation, residual=_residual)
-        self.save(saved, _columns)
+    def forward(self, x: Tensor) -> Tensor:
+        y, saved = ops.linear(x, self.weight, self.bias, activation=self.activation)
+        self.save(saved)
         return y
 
     def backward(self, grad: Tensor) -> Tensor | None:
-        saved, columns = self.saved()
+        (saved,) = self.saved()
         return ops.linear_backward(
             grad,
             saved,
-            weight_grad=_select(grad_buffer(self.weight), columns),
-            bias_grad=_select(grad_buffer(self.bias), columns),
+            weight_grad=grad_buffer(self.weight),
+            bias_grad=grad_buffer(self.bias),
             input_grad=self.needs_input_grad,
         )
-
-
-def _select(x: Tensor | None, columns: slice | None) -> Tensor | None:
-    return x if x is None or columns is None else x[..., columns]

@@ -1,8 +1,7 @@
 """Neighbouring narrow Linears as one op, which keeps no hidden value."""
 
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from minitorch_ut.backends.options import Link
@@ -11,7 +10,10 @@ from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.ops.linalg import as_matrix
 from minitorch_ut.core.parameter import grad_buffer
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.layers.fusion import Fusion, Stage, can_fuse
+from minitorch_ut.layers.activations import Activation
+from minitorch_ut.layers.dropout import Dropout
+from minitorch_ut.layers.linear import Linear
+from minitorch_ut.layers.plain import is_plain
 
 
 class LinearChain(Layer):
@@ -41,34 +43,47 @@ class LinearChain(Layer):
         return None if dx is None else dx.reshape(shape)
 
 
-def leading_chain(stages: Sequence[Stage], inputs: tuple[Any, ...]) -> LinearChain | None:
-    """The first stages as one layer, if the back end would be quicker so.
+def leading_chain(children: Iterable[Iterable[Layer]], x: Any) -> tuple[LinearChain, int] | None:
+    """A container's first children as one layer, and their count, if the back end is quicker so.
 
-    An input that they would refuse is left to them, so that the error names the layer.
+    Each child is given as the layers that it runs, and a chain takes all of those or none.
     """
-    x = inputs[0] if len(inputs) == 1 else None
     if not isinstance(x, Tensor) or x.ndim == 0:
         return None
+    linears: list[Linear] = []
     links: list[Link] = []
-    linears: list[Any] = []
-    used: set[Tensor] = set()
-    for stage in itertools.takewhile(lambda each: can_fuse(each.layer, Fusion.LINK), stages):
-        linear: Any = stage.layer
-        width, weight, bias = (
-            links[-1].outputs if links else x.shape[-1],
-            linear.weight,
-            linear.bias,
-        )
-        if (weight.shape[:-1], weight.dtype, weight.device) != ((width,), x.dtype, x.device):
+    candidates = []
+    for count, layers in enumerate(children, 1):
+        if not all(_join(layer, linears, links, x) for layer in layers):
             break
-        if bias is not None and (bias.shape, bias.dtype) != (weight.shape[1:], x.dtype):
-            break
-        # Two Linears of one kernel cannot add to one gradient.
-        if not {weight, bias}.isdisjoint(used):
-            break
-        used.update(x for x in (weight, bias) if x is not None)
-        activation = stage.activation or linear.activation
-        links.append(Link(width, weight.shape[1], bias is not None, activation))
-        linears.append(linear)
-    count = x._backend.chain_length(links, x.dtype, math.prod(x.shape[:-1])) if links else 0
-    return LinearChain(linears[:count], links[:count]) if count else None
+        candidates.append((count, links[:]))
+    most = len(links)
+    for count, links in reversed(candidates):
+        if 0 < len(links) <= most:
+            most = x._backend.chain_length(links, x.dtype, math.prod(x.shape[:-1]))
+            if most == len(links):
+                return LinearChain(linears[:most], links), count
+    return None
+
+
+def _join(layer: Layer, linears: list[Linear], links: list[Link], x: Tensor) -> bool:
+    """Adds `layer` to the chain that starts at `x`, and says whether it could.
+
+    A Linear that would refuse its input is left out, so that the error names it.
+    """
+    if is_plain(layer, Activation) and links and links[-1].activation is None:
+        links[-1] = links[-1]._replace(activation=layer._kind)
+        return True
+    if not is_plain(layer, Linear):
+        return is_plain(layer, Dropout) and layer._is_identity
+    width, weight, bias = links[-1].outputs if links else x.shape[-1], layer.weight, layer.bias
+    if (weight.shape[:-1], weight.dtype, weight.device) != ((width,), x.dtype, x.device):
+        return False
+    if bias is not None and (bias.shape, bias.dtype) != (weight.shape[1:], x.dtype):
+        return False
+    # Two Linears of one kernel cannot add to one gradient.
+    if any(each.weight is weight or (bias is not None and each.bias is bias) for each in linears):
+        return False
+    linears.append(layer)
+    links.append(Link(width, weight.shape[1], bias is not None, layer.activation))
+    return True

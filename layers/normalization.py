@@ -5,13 +5,10 @@ from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.ops.checks import as_epsilon, as_flag, check_sizes
 from minitorch_ut.core.parameter import Parameter, grad_buffer
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.layers.fusion import Fusion
 
 
 class LayerNorm(Layer):
     """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis."""
-
-    _fusions = frozenset({Fusion.RESIDUAL_GRAD})
 
     def __init__(self, width: int, eps: float = 1e-5, bias: bool = True) -> None:
         super().__init__()
@@ -25,21 +22,15 @@ class LayerNorm(Layer):
         self.save(saved)
         return y
 
-    def backward(self, grad: Tensor, *, _residual_grad: Tensor | None = None) -> Tensor:
+    def backward(self, grad: Tensor) -> Tensor:
         (saved,) = self.saved()
         return ops.layer_norm_backward(
-            grad,
-            saved,
-            weight_grad=grad_buffer(self.weight),
-            bias_grad=grad_buffer(self.bias),
-            residual_grad=_residual_grad,
+            grad, saved, weight_grad=grad_buffer(self.weight), bias_grad=grad_buffer(self.bias)
         )
 
 
 class RMSNorm(Layer):
     """`x / sqrt(mean(x ** 2) + eps) * weight`, over the last axis."""
-
-    _fusions = frozenset({Fusion.RESIDUAL_GRAD})
 
     def __init__(self, width: int, eps: float = 1e-5) -> None:
         super().__init__()
@@ -52,8 +43,6 @@ class RMSNorm(Layer):
         self.save(saved)
         return y
 
-    def backward(self, grad: Tensor, *, _residual_grad: Tensor | None = None) -> Tensor:
+    def backward(self, grad: Tensor) -> Tensor:
         (saved,) = self.saved()
-        return ops.rms_norm_backward(
-            grad, saved, weight_grad=grad_buffer(self.weight), residual_grad=_residual_grad
-        )
+        return ops.rms_norm_backward(grad, saved, weight_grad=grad_buffer(self.weight))

@@ -10,13 +10,12 @@ from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.backends.views import as_axis
 from minitorch_ut.errors import ShapeError
-from minitorch_ut.layers.fusion import Fusion
+from minitorch_ut.layers.plain import built_in
 
 
+@built_in
 class Flatten(Layer):
     """Makes one axis of those from `start_dim` to `end_dim`."""
-
-    _fusions = frozenset({Fusion.PASSIVE})
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         super().__init__()

@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Self
@@ -48,7 +48,7 @@ class Layer(Module):
 
     # The framework's own attributes have names that a subclass's cannot clash with.
     __calls__: CallStack
-    # The layers that this one stands in for, if a container made it by fusing them.
+    # The layers that this one stands in for, if it is a narrow chain.
     __parts__: tuple["Layer", ...] = ()
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
@@ -115,7 +115,7 @@ class Layer(Module):
         return call.pop()
 
     def summary(self, *inputs: Any, **options: Any) -> str:
-        """A table of the layers that a call runs: output shapes, parameters and what is fused.
+        """A table of the layers that a call runs: output shapes, parameters and narrow chains.
 
         The call changes nothing.
         """
@@ -133,6 +133,28 @@ def discard_call(layer: Layer) -> None:
     """In place of its backward, within its parent's."""
     parent = _frame.get()
     layer.__calls__.choose((), None if parent is None else parent.call).discard()
+
+
+def zeros_for_none(layer: Layer, grads: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For its backward, within its parent's: the next layer may give `None` for an unused input."""
+    if all(grad is not None for grad in grads) or not layer.__calls__.calls:
+        return grads
+    parent = _frame.get()
+    outputs = layer.__calls__.choose(grads, None if parent is None else parent.call).outputs
+    return tuple(
+        creation.zeros(x.shape, x.dtype, x.backend.device)
+        if grad is None and x is not None and x.dtype in FLOATS
+        else grad
+        for grad, x in zip(grads, outputs, strict=True)
+    )
+
+
+def running_layers() -> Iterator[Layer]:
+    """The layer whose forward or backward is running, and then those around it."""
+    frame = _frame.get()
+    while frame is not None:
+        yield frame.layer
+        frame = frame.parent
 
 
 def _own_frame(layer: Layer, action: str, phase: str) -> Frame:

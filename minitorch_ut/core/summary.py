@@ -11,12 +11,12 @@ from minitorch_ut.core.tables import format_table
 
 
 def summarize(model: Layer, inputs: tuple[Any, ...], options: dict[str, Any]) -> str:
-    rows = [["layer", "kind", "output", "parameters", "fused with it"]]
+    rows = [["layer", "kind", "output", "parameters", "narrow chain"]]
 
-    def observe(frame: Frame, call: Callable[[], Any], _: Any, given: dict[str, Any]) -> Any:
+    def observe(frame: Frame, call: Callable[[], Any], *_: Any) -> Any:
         layer = frame.layer
         count = f"{sum(x.size for x in layer.parameters()):,}"
-        row = [name_in(model, layer) or "-", type(layer).__name__, "", count, _fused(layer, given)]
+        row = [name_in(model, layer) or "-", type(layer).__name__, "", count, _chain(layer)]
         rows.append(row)
         outputs = call()
         row[2] = ", ".join(str(x.shape) for x in tensors_in(outputs))
@@ -26,13 +26,14 @@ def summarize(model: Layer, inputs: tuple[Any, ...], options: dict[str, Any]) ->
         model(*inputs, **options)
     total = sum(x.size for x in model.parameters())
     trained = sum(x.size for x in model.parameters() if not x.frozen)
+    if not any(row[-1] for row in rows[1:]):
+        rows = [row[:-1] for row in rows]
     return f"{format_table(rows, right=[3])}\n{total:,} parameters, {trained:,} of them trained"
 
 
-def _fused(layer: Any, options: dict[str, Any]) -> str:
-    """What a container handed to the layer, by its private options; or what a chain holds."""
-    if layer.__parts__:
-        steps = [f"{x.outputs} {x.activation or ''}".strip() for x in layer.links]
-        return " > ".join([str(layer.links[0].inputs), *steps])
-    residual = "residual" if options.get("_residual") is not None else None
-    return ", ".join(filter(None, [options.get("_activation"), residual]))
+def _chain(layer: Any) -> str:
+    """A narrow chain's widths and activations, such as `4 > 2 relu > 4`."""
+    if not layer.__parts__:
+        return ""
+    steps = [f"{x.outputs} {x.activation or ''}".strip() for x in layer.links]
+    return " > ".join([str(layer.links[0].inputs), *steps])

@@ -1,12 +1,8 @@
-import collections
-import copy
-
 import numpy as np
 import pytest
 
 import minitorch_ut as mt
 from minitorch_ut import layers
-from minitorch_ut.core import dispatch
 from minitorch_ut.layers import (
     GELU,
     Dropout,
@@ -16,8 +12,6 @@ from minitorch_ut.layers import (
     ReLU,
     Residual,
     Sequential,
-    attention,
-    fusion,
 )
 from tests.helpers import Scale, assert_close, gradients, normal
 
@@ -34,19 +28,22 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_fusion_changes_no_result(device, dtype, rng, name, monkeypatch):
+def test_capture_changes_no_result(device, dtype, rng, name):
     x, grad = normal(rng, 2, 5, 8), normal(rng, 2, 5, 8)
-
-    def run(model):
-        mt.seed(1)
-        return [model(x), model.backward(grad), *gradients(model).values()]
-
     model = MODELS[name]().to(device, dtype)
-    fused = run(copy.deepcopy(model))
-    for module in (fusion, attention):
-        monkeypatch.setattr(module, "can_fuse", lambda *_: False)
-    for result, expected in zip(fused, run(model), strict=True):
-        assert_close(result, expected, dtype)
+
+    def passes(x, grad):
+        model.zero_grad()
+        return model(x), model.backward(grad)
+
+    def results(function):
+        mt.seed(1)
+        return [*function(x, grad), *gradients(model).values()]
+
+    expected, captured = results(passes), mt.capture(model)(passes)
+    for _ in range(2):
+        for result, wanted in zip(results(captured), expected, strict=True):
+            assert_close(result, wanted, dtype)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -54,15 +51,7 @@ def test_gradients(name, rng):
     assert mt.gradcheck(MODELS[name](), normal(rng, 2, 3, 8)) is None
 
 
-def test_a_users_block_runs_no_separate_additions_or_activations(monkeypatch, rng):
-    block = Residual(Sequential(LayerNorm(8), Linear(8, 32), GELU(), Linear(32, 8), Dropout(0)))
-    ran, run = collections.Counter(), dispatch.run
-    monkeypatch.setattr(dispatch, "run", lambda op, *a, **k: ran.update([op]) or run(op, *a, **k))
-    block.backward(block(mt.tensor(normal(rng, 4, 8))))
-    assert (ran["linear"], ran["activation"], ran["elementwise"], ran["copy"]) == (2, 0, 0, 0)
-
-
-def test_overriding_subclasses_are_never_fused():
+def test_overriding_subclasses_run_their_own_passes():
     class Doubled(Linear):
         def forward(self, x):
             return super().forward(x) * -2
@@ -104,6 +93,38 @@ def test_tuples_and_options_pass_along():
         model([1.0], shfit=10.0)
 
 
+def test_a_residual_passes_the_gradients_of_further_inputs():
+    class Second(mt.Layer):
+        def forward(self, unused, x):
+            return x * 3
+
+        def backward(self, grad):
+            return None, grad * 3
+
+    model = Residual(Second())
+    assert model([1.0], [2.0]).item() == 7
+    assert [x.item() for x in model.backward([1.0])] == [1, 3]
+
+
+def test_backpropagate_gives_the_first_layer_zeros_for_none():
+    model = Sequential(Fork(), Join())
+    model.backpropagate(model([1.0]))
+    assert not model[0].__calls__.calls
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_cross_attention_multiplies_only_the_columns_that_it_needs(plain, rng, monkeypatch):
+    layer, inputs = MultiHeadAttention(8, 2, kv_heads=1), normal(rng, 3, 2, 3, 8)
+    layer.qkv = layer.qkv if plain else Sequential(layer.qkv)
+    assert mt.gradcheck(layer, *inputs) is None
+    widths, real = [], mt.ops.linear
+    monkeypatch.setattr(
+        mt.ops, "linear", lambda *a, **k: widths.append(a[1].shape[1]) or real(*a, **k)
+    )
+    layer.eval()(*inputs)
+    assert widths == ([8, 4, 4, 8] if plain else [16, 16, 16, 8])
+
+
 def test_named_layers_can_be_read_and_replaced():
     model = Sequential({"first": Scale(2.0), "second": Scale(3.0)})
     assert [name for name, _ in model.named_parameters()] == ["first.w", "second.w"]
@@ -128,13 +149,16 @@ def test_mistakes_name_their_cause(mistake, message):
         mistake()
 
 
-def test_backpropagate_stops_at_the_first_layer_with_work(device, rng, monkeypatch):
-    model = layers.Sequential(layers.Flatten(), layers.Dropout(0.5), layers.Linear(6, 2)).to(device)
+@pytest.mark.parametrize("nested", [False, True])
+def test_backpropagate_stops_at_the_first_layer_with_work(device, nested, rng, monkeypatch):
+    parts = layers.Flatten(), Dropout(0.5), Linear(6, 6)
+    model = Sequential(Sequential(*parts[:2]), Residual(parts[2])) if nested else Sequential(*parts)
+    model.to(device)
     wanted, real = [], mt.ops.linear_backward
     monkeypatch.setattr(
         mt.ops, "linear_backward", lambda *a, **k: wanted.append(k["input_grad"]) or real(*a, **k)
     )
-    x, dropped = normal(rng, 4, 2, 3), model[1]
+    x, dropped = normal(rng, 4, 2, 3), parts[1]
     outputs = model(x), model(x)
     model.backpropagate(outputs[1])
     assert len(dropped.__calls__.calls) == 1

@@ -65,10 +65,33 @@ def test_what_is_left_alone(fusing):
             return super().forward(x)
 
     x, off = np.ones((2, 4)), models.MLP([4, 4, 4], fuse=False)
-    for model in (off, off[:], layers.Sequential(off), layers.Sequential(Own(4, 4), Own(4, 4))):
+    around = layers.Sequential(models.MLP([4, 4, 4]), fuse=False)
+    own = layers.Sequential(Own(4, 4), Own(4, 4))
+    for model in (off, off[:], layers.Sequential(off), around, own):
         assert chains_in(model.to(fusing), x) == []
     with pytest.raises(mt.Error, match=r"Sequential.1 \(Linear\): .*last axis of 5"):
         layers.Sequential(layers.Linear(4, 4), layers.Linear(5, 4)).to(fusing)(x)
+
+
+@pytest.mark.parametrize("name", ["forward", "backward"])
+@pytest.mark.parametrize("on_class", [False, True])
+def test_a_pass_that_was_replaced_is_run(fusing, name, on_class, monkeypatch):
+    model = layers.Sequential(layers.Linear(4, 4), layers.Tanh(), layers.Linear(4, 4)).to(fusing)
+    ran, tanh, real = [], model[1], getattr(layers.Tanh, name)
+    if on_class:
+        monkeypatch.setattr(layers.Tanh, name, lambda _, x: ran.append(name) or real(tanh, x))
+    else:
+        setattr(tanh, name, lambda x: ran.append(name) or real(tanh, x))
+    model.backward(model(np.ones((2, 4))))
+    assert ran == [name]
+
+
+def test_a_chain_takes_all_of_a_nested_sequential_or_none(fusing, rng):
+    linears = [layers.Linear(4, 4) for _ in range(4)]
+    inner = layers.Sequential(layers.Tanh(), *linears[2:], layers.LayerNorm(4))
+    model, x = layers.Sequential(*linears[:2], inner).to(fusing), normal(rng, 5, 4)
+    assert_like_unfused(model, x, "float32", 2)
+    assert "tanh" not in "".join(chains_in(model, x))
 
 
 def test_the_rules_of_order_still_hold(fusing):

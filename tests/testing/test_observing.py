@@ -17,7 +17,8 @@ def test_summary(device):
     model.to(device)[2].freeze()
     assert [line.split() for line in model.summary(np.ones((3, 4))).splitlines()[1:]] == [
         ["-", "Sequential", "(3,", "2)", "7,002"],
-        ["0", "Linear", "(3,", "1000)", "5,000", "relu"],
+        ["0", "Linear", "(3,", "1000)", "5,000"],
+        ["1", "ReLU", "(3,", "1000)", "0"],
         ["2", "Linear", "(3,", "2)", "2,002"],
         "7,002 parameters, 5,000 of them trained".split(),
     ]

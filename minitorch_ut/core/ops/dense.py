@@ -50,13 +50,6 @@ def linear(
     seed = None if residual is None or activation else as_matrix(residual)
     y, activated = dispatch.run("linear", as_matrix(x), weight, bias, activation, seed)
     saved = LinearSaved(x, weight, activation, y if activation == "relu" else activated)
-    if activation and activated is not None and y._backend.recomputes_activation(y._storage.array):
-        y._storage.activation_of = activated._storage, activation
-    storage = x._storage
-    if storage.activation_of is not None and storage.written_at == storage.serial:
-        # The Linear before this one holds that input anyway, so `x` itself can be freed.
-        source, kind = storage.activation_of
-        saved = saved._replace(x=Tensor._of(source, x._layout), input_activation=kind)
     y = y.reshape(shape)
     return y + residual if residual is not None and activation else y, saved
 
