@@ -5,7 +5,8 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from minitorch_ut.core.layer import Layer, discard_call, running_layers, zeros_for_none
+from minitorch_ut.core.frames import running_layers
+from minitorch_ut.core.layer import Layer, discard_call, zeros_for_none
 from minitorch_ut.core.ops.checks import as_flag
 from minitorch_ut.core.ops.dense import check_residual
 from minitorch_ut.core.tensor import Tensor

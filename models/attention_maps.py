@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from minitorch_ut.core import modes, observers
-from minitorch_ut.core.layer import Frame, Layer, name_in
+from minitorch_ut.core.frames import Frame, name_in
+from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.snapshot import undoing
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.layers import MultiHeadAttention

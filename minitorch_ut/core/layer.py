@@ -2,9 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +10,8 @@ import numpy as np
 from minitorch_ut.backends.dtypes import FLOAT64, FLOATS
 from minitorch_ut.core import interruptions, modes, observers, tracing
 from minitorch_ut.core.calls import Call, CallStack, tensors_in
-from minitorch_ut.core.members import members_of, placement_of
+from minitorch_ut.core.frames import Frame, innermost, path_of
+from minitorch_ut.core.members import placement_of
 from minitorch_ut.core.module import Module
 from minitorch_ut.core.ops import creation
 from minitorch_ut.core.storage import tick
@@ -27,20 +26,6 @@ from minitorch_ut.errors import (
 )
 
 Method = Callable[..., Any]
-
-
-@dataclass
-class Frame:
-    """A forward or backward that is running. `call` is `None` when nothing is being saved."""
-
-    layer: "Layer"
-    parent: "Frame | None"
-    call: Call | None
-    is_backward: bool = False
-    needs_input_grad: bool = True
-
-
-_frame: ContextVar[Frame | None] = ContextVar("frame", default=None)
 
 
 class Layer(Module):
@@ -96,7 +81,7 @@ class Layer(Module):
     @property
     def needs_input_grad(self) -> bool:
         """False inside `backpropagate`, where `backward` may skip that work and return `None`."""
-        frame = _frame.get()
+        frame = innermost.get()
         return frame is None or frame.layer is not self or frame.needs_input_grad
 
     def save(self, *values: Any) -> None:
@@ -108,7 +93,7 @@ class Layer(Module):
     def saved(self) -> tuple[Any, ...]:
         """The values of this call's latest `save`, always as a tuple."""
         waiting = self.__calls__.calls
-        if waiting and waiting[-1].may_go_unchecked and _frame.get() is None:
+        if waiting and waiting[-1].may_go_unchecked and innermost.get() is None:
             return waiting[-1].pop()
         call = _own_frame(self, "saved()", "backward").call
         assert call is not None
@@ -131,7 +116,7 @@ def is_saving(layer: Layer) -> bool:
 
 def discard_call(layer: Layer) -> None:
     """In place of its backward, within its parent's."""
-    parent = _frame.get()
+    parent = innermost.get()
     layer.__calls__.choose((), None if parent is None else parent.call).discard()
 
 
@@ -139,7 +124,7 @@ def zeros_for_none(layer: Layer, grads: tuple[Any, ...]) -> tuple[Any, ...]:
     """For its backward, within its parent's: the next layer may give `None` for an unused input."""
     if all(grad is not None for grad in grads) or not layer.__calls__.calls:
         return grads
-    parent = _frame.get()
+    parent = innermost.get()
     outputs = layer.__calls__.choose(grads, None if parent is None else parent.call).outputs
     return tuple(
         creation.zeros(x.shape, x.dtype, x.backend.device)
@@ -149,16 +134,8 @@ def zeros_for_none(layer: Layer, grads: tuple[Any, ...]) -> tuple[Any, ...]:
     )
 
 
-def running_layers() -> Iterator[Layer]:
-    """The layer whose forward or backward is running, and then those around it."""
-    frame = _frame.get()
-    while frame is not None:
-        yield frame.layer
-        frame = frame.parent
-
-
 def _own_frame(layer: Layer, action: str, phase: str) -> Frame:
-    frame, kind = _frame.get(), type(layer)
+    frame, kind = innermost.get(), type(layer)
     if frame is not None and frame.layer is layer and frame.is_backward == (phase == "backward"):
         return frame
     if _add_checks(kind):
@@ -202,7 +179,7 @@ def _checked(method: Method, name: str) -> Method:
     @functools.wraps(method)
     def checked(self: Layer, *tensors: Any, **options: Any) -> Any:
         # Not `method`: a notebook's reloading changes the attribute, and cannot change a closure.
-        frame, body = _frame.get(), vars(checked)["__wrapped__"]
+        frame, body = innermost.get(), vars(checked)["__wrapped__"]
         if frame is not None and frame.layer is self:
             outermost = getattr(getattr(self, name), "__func__", None)
             if getattr(outermost, "__wrapped__", None) is not body:
@@ -215,9 +192,9 @@ def _checked(method: Method, name: str) -> Method:
 
 
 def _run_forward(layer: Layer, method: Method, inputs: Any, options: dict[str, Any]) -> Any:
-    parent = _frame.get()
+    parent = innermost.get()
     frame = Frame(layer, parent, None)
-    token = _frame.set(frame)
+    token = innermost.set(frame)
     try:
         inputs = tuple([as_input(layer, x) for x in inputs])
         options = {name: _as_option(layer, value) for name, value in options.items()}
@@ -244,14 +221,14 @@ def _run_forward(layer: Layer, method: Method, inputs: Any, options: dict[str, A
         _abandon(frame, error)
         raise
     finally:
-        _frame.reset(token)
+        innermost.reset(token)
 
 
 def _run_backward(
     layer: Layer, method: Method, grads: Any, options: dict[str, Any], needs_input_grad: bool = True
 ) -> Any:
-    frame = Frame(layer, _frame.get(), None, True, needs_input_grad)
-    token = _frame.set(frame)
+    frame = Frame(layer, innermost.get(), None, True, needs_input_grad)
+    token = innermost.set(frame)
     try:
         call = _call_to_take(frame, grads)
         # Checked before the call is taken, so that it can be tried again with the right gradient.
@@ -274,7 +251,7 @@ def _run_backward(
         _abandon(frame, error)
         raise
     finally:
-        _frame.reset(token)
+        innermost.reset(token)
 
 
 def _abandon(frame: Frame, error: BaseException) -> None:
@@ -287,21 +264,6 @@ def _abandon(frame: Frame, error: BaseException) -> None:
             interruptions.forward_failed()
     if isinstance(error, Error) and not error.names_its_layer:
         error.args, error.names_its_layer = (f"{path_of(frame)}: {error}",), True
-
-
-def path_of(frame: Frame) -> str:
-    """Such as `GPT.blocks.2.attention (MultiHeadAttention)`."""
-    root, kind = frame, type(frame.layer).__name__
-    while root.parent is not None:
-        root = root.parent
-    name = name_in(root.layer, frame.layer)
-    return f"{type(root.layer).__name__}.{name} ({kind})" if name else kind
-
-
-def name_in(model: Layer, layer: Layer) -> str:
-    """Empty, for the model itself and for a layer that it does not hold."""
-    names = {id(member): name for name, member in members_of(model)}
-    return " + ".join(names.get(id(part), "") for part in layer.__parts__ or [layer])
 
 
 def as_input(layer: Layer, x: Any) -> Tensor | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from minitorch_ut.core import tracing
 
 if TYPE_CHECKING:
-    from minitorch_ut.core.layer import Frame
+    from minitorch_ut.core.frames import Frame
 
 # Takes the frame, a function that makes the call, and its inputs and options; gives its result.
 Observer = Callable[["Frame", Callable[[], Any], Any, dict[str, Any]], Any]

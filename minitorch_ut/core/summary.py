@@ -5,7 +5,8 @@ from typing import Any
 
 from minitorch_ut.core import modes, observers
 from minitorch_ut.core.calls import tensors_in
-from minitorch_ut.core.layer import Frame, Layer, name_in
+from minitorch_ut.core.frames import Frame, name_in
+from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.snapshot import undoing
 from minitorch_ut.core.tables import format_table
 

@@ -8,7 +8,7 @@ from minitorch_ut import ops
 from minitorch_ut.backends.dtypes import FLOATS
 from minitorch_ut.core import observers, tracing
 from minitorch_ut.core.calls import tensors_in
-from minitorch_ut.core.layer import Frame
+from minitorch_ut.core.frames import Frame
 from minitorch_ut.errors import NotFiniteError
 
 

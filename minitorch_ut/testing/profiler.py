@@ -8,7 +8,8 @@ from typing import Any
 
 from minitorch_ut.core import dispatch, observers
 from minitorch_ut.core.calls import tensors_in
-from minitorch_ut.core.layer import Frame, Layer, path_of
+from minitorch_ut.core.frames import Frame, path_of
+from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.tables import format_table
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import minitorch_ut as mt
 from minitorch_ut import layers, ops
+from minitorch_ut.core.frames import running_place
 from tests.helpers import Scale, small_gpt
 
 ONE = np.array(1.0)
@@ -223,3 +224,21 @@ def test_other_libraries_arrays_are_taken_as_numpys_are(device):
         x.values[0] += 1
         value = x.values[0]
         assert [y.item() for y in function(x, x)] == [3 * value, 2 * value, value**2]
+
+
+def test_the_running_place_names_the_innermost_layer_and_its_pass():
+    places = []
+
+    class Spy(mt.Layer):
+        def forward(self, x):
+            places.append(running_place())
+            return x
+
+        backward = forward
+
+    model = layers.Sequential({"block": layers.Residual(Spy())})
+    model.backward(model(ONE))
+    Spy().eval()(ONE)
+    path = "Sequential.block.layer"
+    assert places == [(path, False), (path, True), ("Spy", False)]
+    assert running_place() is None

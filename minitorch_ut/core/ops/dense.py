@@ -24,8 +24,6 @@ class LinearSaved(NamedTuple):
     activation: str | None
     # The activation's input; for ReLU its output, which has the same signs.
     activated: Tensor | None
-    # If this is given, the input was this activation of `x`.
-    input_activation: str | None = None
 
 
 def check_activation(owner: str, activation: Any) -> None:
@@ -47,8 +45,8 @@ def linear(
     shape = x.shape[:-1] + weight.shape[1:]
     check_residual(residual, shape)
     # A matmul adds its extra operand before the activation, not after.
-    seed = None if residual is None or activation else as_matrix(residual)
-    y, activated = dispatch.run("linear", as_matrix(x), weight, bias, activation, seed)
+    addend = None if residual is None or activation else as_matrix(residual)
+    y, activated = dispatch.run("linear", as_matrix(x), weight, bias, activation, addend)
     saved = LinearSaved(x, weight, activation, y if activation == "relu" else activated)
     y = y.reshape(shape)
     return y + residual if residual is not None and activation else y, saved
@@ -63,7 +61,7 @@ def linear_backward(
     input_grad: bool = True,
 ) -> Tensor | None:
     """Adds to the gradient buffers given, and returns the input's gradient if it is wanted."""
-    x, weight, activation, activated, input_activation = saved
+    x, weight, activation, activated = saved
     input_grad = as_flag("linear_backward", "input_grad", input_grad)
     rows = as_matrix(as_gradient("linear_backward", grad, x, x.shape[:-1] + weight.shape[1:]))
     check_buffer("linear_backward", "weight_grad", weight_grad, weight.shape)
@@ -71,10 +69,7 @@ def linear_backward(
     rows = output_backward(rows, activation, activated, bias_grad)
     dx = dispatch.run("matmul", rows, weight.T, x.dtype).reshape(x.shape) if input_grad else None
     if weight_grad is not None:
-        inputs = as_matrix(x)
-        if input_activation is not None:
-            inputs = dispatch.run("activation", inputs, input_activation)
-        dispatch.run("accumulate_matmul", weight_grad, inputs.T, rows, updates=[weight_grad])
+        dispatch.run("accumulate_matmul", weight_grad, as_matrix(x).T, rows, updates=[weight_grad])
     return dx
 
 
