@@ -6,9 +6,9 @@ import math
 import operator
 
 from minitorch_ut import ops
+from minitorch_ut.backends.views import as_axis
 from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.backends.views import as_axis
 from minitorch_ut.errors import ShapeError
 from minitorch_ut.layers.plain import built_in
 

@@ -11,7 +11,14 @@ from minitorch_ut import init, layers, models, ops
 from minitorch_ut.core.capture import capture
 from minitorch_ut.core.checkpoint import load, save
 from minitorch_ut.core.layer import Layer
-from minitorch_ut.core.modes import allow_tf32, deterministic, enable_grad, no_grad, synchronize
+from minitorch_ut.core.modes import (
+    allow_tf32,
+    deterministic,
+    enable_grad,
+    fuse,
+    no_grad,
+    synchronize,
+)
 from minitorch_ut.core.module import Module
 from minitorch_ut.core.ops.creation import from_dlpack, tensor
 from minitorch_ut.core.ops.random import seed
@@ -69,6 +76,7 @@ __all__ = [
     "deterministic",
     "enable_grad",
     "from_dlpack",
+    "fuse",
     "gradcheck",
     "huber",
     "init",

@@ -68,7 +68,9 @@ def _output_loop(builder: Builder, slot: int, product: int, bias: Ref | None, ro
 def _after(maker: Loop, loop: Loop, stores_too: bool) -> Loop | None:
     """`loop` computing what `maker` writes, if it reads each element of that once."""
     slot = maker.writes[0].place.slot
-    loads = {i: x.detail for i, x in enumerate(loop.nodes) if x.op == "load" and x.detail.slot == slot}
+    loads = {
+        i: x.detail for i, x in enumerate(loop.nodes) if x.op == "load" and x.detail.slot == slot
+    }
     places = list(loads.values())
     is_all = sum(map(loop.touched, places)) == len(places) * loop.size == maker.size
     if not (is_all and loop.are_apart(places)):

@@ -118,7 +118,9 @@ def _in_one_sweep(program: Program, first: Loop, second: Loop) -> Loop | None:
 
     both = followed(first, second, nodes, passed_on)
     counts = {x.partials for x in (first, second) if any(y.how in REDUCTIONS for y in x.writes)}
-    both = dataclasses.replace(both, writes=(*writes, *both.writes), partials=max(counts, default=1))
+    both = dataclasses.replace(
+        both, writes=(*writes, *both.writes), partials=max(counts, default=1)
+    )
     return both if len(counts) < 2 and _is_safe(both) and _fits(both) else None
 
 

@@ -54,7 +54,9 @@ class Nodes:
             if loaded and op == "load" and detail in loaded:
                 positions.append(loaded[detail])
             else:
-                positions.append(self.add(Node(op, dtype, tuple([positions[x] for x in args]), detail)))
+                positions.append(
+                    self.add(Node(op, dtype, tuple([positions[x] for x in args]), detail))
+                )
         return positions
 
 
@@ -98,13 +100,19 @@ class Loop:
         self, shape: Shape, steps: Steps, row_axes: int | None = None, origin: Shape = ()
     ) -> "Loop":
         """Over other axes, whose first point is at the old coordinates `origin`."""
-        if shape == self.shape and not any(origin) and all(x == (i, 1) for i, x in enumerate(steps)):
+        if (
+            shape == self.shape
+            and not any(origin)
+            and all(x == (i, 1) for i, x in enumerate(steps))
+        ):
             return dataclasses.replace(self, row_axes=row_axes)
 
         def move(place: Place) -> Place:
             slot, old, offset = place
             strides = tuple([0 if step is None else old[step[0]] * step[1] for step in steps])
-            return Place(slot, strides, offset + sum(map(math.prod, zip(origin, old, strict=False))))
+            return Place(
+                slot, strides, offset + sum(map(math.prod, zip(origin, old, strict=False)))
+            )
 
         nodes = [
             Node(x.op, x.dtype, (), move(x.detail)) if x.op in ("load", "index") else x
@@ -196,7 +204,9 @@ def aligned(first: Loop, second: Loop, shared: tuple[Place, Place] | None) -> li
     orders = [list(range(len(loop.shape))) for loop in loops]
     for order, place in zip(orders, shared or (), strict=False):
         order.sort(key=[-abs(stride) for stride in place.strides].__getitem__)
-    left = [[(axis, x.shape[axis]) for axis in order] for x, order in zip(loops, orders, strict=True)]
+    left = [
+        [(axis, x.shape[axis]) for axis in order] for x, order in zip(loops, orders, strict=True)
+    ]
     # Each new axis: its length, and its step in each loop.
     pieces: list[tuple[int, list[tuple[int, int] | None]]] = []
     while left[0]:

@@ -70,8 +70,8 @@ def without_repeats(program: Program) -> Program:
         ):
             kept.append(instruction)
             continue
-        same = instruction.with_refs(lambda x: _renamed_ref(program, sources, x))
-        read = list(same.slots_read())
+        same = instruction.with_refs(functools.partial(_renamed_ref, program, sources))
+        read = same.slots_read()
         # As text, 1 and 1.0 differ, and so do 0.0 and -0.0.
         key = repr((same.op, same.args, [usage.version(slot, position) for slot in read]))
         first = earlier.get(key)

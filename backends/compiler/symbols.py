@@ -41,7 +41,9 @@ class Builder:
 
     def emit(self, op: str, *args: Any, updates: Sequence["Symbol | None"] = ()) -> Any:
         """Its result, or a list of them."""
-        slots = [None if x is None else self.new_slot(x) for x in OPS[op].results(self.target, *args)]
+        slots = [
+            None if x is None else self.new_slot(x) for x in OPS[op].results(self.target, *args)
+        ]
         refs, written = (map_arguments(each, Symbol, Symbol.ref) for each in (args, updates))
         self.instructions.append(Instruction(op, tuple(refs), slots, written, layers=self.layers))
         results = [None if slot is None else self.symbol(Ref(slot, None)) for slot in slots]

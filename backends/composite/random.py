@@ -18,7 +18,7 @@ from minitorch_ut.backends.options import (
 class RandomOps(Copies):
     @coarse
     def next_key(self, state: Array, count: int) -> Arrays:
-        """`count` keys of two 32-bit words each, from `state` = [seed, draws], which it advances."""
+        """Keys of two 32-bit words each, from `state` = [seed, draws], which it advances."""
         xp, seed = self.xp, state[:1]
         draws = state[1:] + xp.arange(count)
         low, high = ([(x >> shift).astype(xp.uint32) for x in (seed, draws)] for shift in (0, 32))

@@ -9,19 +9,14 @@ from minitorch_ut.backends.cuda.compiler import instance_of
 from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32
 from minitorch_ut.backends.options import Link
 
-KINDS = "gelu", "relu", "gelu_exact", "silu", "sigmoid", "tanh_unit"
 # By file. `T` stands for both bf16 and float, and `P` for as many of them as make 16 bytes.
 PATTERNS = {
-    "activations.cu": [
-        *(f"{x}<T, P, {kind}>" for x in ("activation", "activation_backward") for kind in KINDS),
-        *(f"add_bias<T, P, {kind}>" for kind in ("relu", "unchanged")),
-        "swiglu<T, P>",
-        "swiglu_backward<T, P>",
+    "cached_attention.cu": [
+        "cached_attention<bf16, 64, 8, 8>",
+        "cached_attention<float, 64, 4, 16>",
+        "cached_attention<T, 5, 1, 8>",
     ],
-    "batch_norm.cu": [
-        "finish_moments<T>",
-        *(f"{name}<T, P>" for name in ("centred_sums", "batch_norm", "batch_norm_backward")),
-    ],
+    "chain_sums.cu": ["sum_partials"],
     "elementwise.cu": [
         "elementwise<op_add, 1, float, T, T, T, Number>",
         "elementwise<op_copy, 6, float, i64, T, Number, Number>",
@@ -56,28 +51,14 @@ PATTERNS = {
         "squared_error<T, float, 4>",
         "mean_loss",
     ],
-    "normalization.cu": [
-        f"{name}<T, {shape}>"
-        for name in ("layer_norm", "layer_norm_backward")
-        for shape in ("768, P, 32, 1", "5, 1, 32, 0", "1024, P, 32, 1", "8192, P, 256, 1")
-    ]
-    + ["layer_norm_backward<T, 768, P, 32, 1, 1>"],
     "optimizers.cu": ["square_sums", "begin_step", "sgd", "adamw"],
     "pooling.cu": [f"{x}<T, {pack}>" for x in ("pooling", "pooling_backward") for pack in "P1"],
-    "positions.cu": [
-        "rotary<T, P>",
-        "cached_attention<bf16, 64, 8, 8>",
-        "cached_attention<float, 64, 4, 16>",
-        "cached_attention<T, 5, 1, 8>",
-    ],
     "random.cu": [
-        "next_key",
-        "dropout<T, P>",
+        "next_keys",
         *(f"{name}<{real}>" for name in ("uniform", "normal") for real in ("float", "double")),
     ],
     "softmax.cu": ["softmax<T, float, 32>", "softmax<T, T, 256>", "softmax_backward<T, float, 32>"],
     "sorting.cu": [f"sort_step<{name}>" for name in ("float", "u8", "i64")],
-    "sums.cu": ["sum_rows<T, P>", "sum_rows<T, 1>", "sum_partials"],
 }
 
 

@@ -13,9 +13,9 @@ from minitorch_ut.backends.cuda.arena import Arena
 from minitorch_ut.backends.cuda.nccl import Nccl
 from minitorch_ut.backends.program import AVERAGE, Instruction, Program
 
-# These only add to a gradient buffer, which nothing reads until the optimizer runs. Small ones
-# leave most of the GPU idle, so they go on branches of the graph beside the rest of backward.
-BRANCHING_OPS = {"accumulate_matmul", "accumulate_rows", "scatter_add"}
+# These can write to state alone, such as a gradient buffer that nothing reads until the optimizer
+# runs. Small ones leave most of the GPU idle, so they go on branches of the graph beside the rest.
+BRANCHING_OPS = {"accumulate_matmul", "accumulate_rows", "scatter_add", "group"}
 BRANCHES = 3
 # What branches read cannot be reused until they rejoin; this bounds that memory.
 MAX_HELD_BYTES = 32 << 20
@@ -25,15 +25,14 @@ MAX_BYTES_READ_ON_A_BRANCH = 4 << 20
 class Branches:
     """Runs instructions on the capturing stream or beside it, with the results of program order."""
 
-    def __init__(self, backend: Primitives, main: cupy.cuda.Stream) -> None:
-        self.backend, self.main = backend, main
+    def __init__(self, backend: Primitives, main: cupy.cuda.Stream, state: set[int]) -> None:
+        self.backend, self.main, self.state = backend, main, state
         self.streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(BRANCHES)]
         self.turns = itertools.cycle(self.streams)
         # What the branches have used since they last rejoined.
         self.held: dict[int, Array] = {}
         self.held_bytes = 0
         self.written: dict[int, cupy.cuda.Stream] = {}
-        self.targets: list[Array] = []
         # NCCL has a branch to itself, which rejoins only when what it averages is needed.
         self.network = cupy.cuda.Stream(non_blocking=True)
         self.averaging: dict[int, Array] = {}
@@ -47,22 +46,26 @@ class Branches:
         if not (reads | writes).isdisjoint(self.averaging):
             self.join_network()
         size = sum(arrays[slot].nbytes for slot in reads)
-        branches = instruction.op in BRANCHING_OPS and size <= MAX_BYTES_READ_ON_A_BRANCH
+        is_small = size <= MAX_BYTES_READ_ON_A_BRANCH
+        branches = instruction.op in BRANCHING_OPS and writes <= self.state and is_small
+        # Writes to one buffer stay on one branch, and so in order.
+        writing = {
+            self.written[slot].ptr: self.written[slot] for slot in writes & set(self.written)
+        }
         if (
             not reads.isdisjoint(self.written)
             or not writes.isdisjoint(self.held)
-            or (self.held_bytes + size > MAX_HELD_BYTES if branches else writes & set(self.written))
+            or len(writing) > branches
+            or (branches and self.held_bytes + size > MAX_HELD_BYTES)
         ):
             self.join()
         if not branches:
             instruction.run(self.backend, arrays)
             return
-        # Writes to one buffer stay on one branch, and so in order.
-        (target,) = writes
-        stream = self.written.setdefault(target, next(self.turns))
+        stream = writing.popitem()[1] if writing else next(self.turns)
+        self.written |= dict.fromkeys(writes, stream)
         self.held |= {slot: arrays[slot] for slot in reads}
         self.held_bytes += size
-        self.targets.append(arrays[target])
         stream.wait_event(self.main.record())
         with stream:
             instruction.run(self.backend, arrays)
@@ -86,27 +89,41 @@ class Branches:
         for stream in self.streams:
             if any(stream is used for used in self.written.values()):
                 self.main.wait_event(stream.record())
-        self.held, self.held_bytes, self.written, self.targets = {}, 0, {}, []
+        self.held, self.held_bytes, self.written = {}, 0, {}
 
 
 class Graph:
-    """Owns every address that the graph uses, apart from the state's."""
+    """Owns every address that the graph uses, apart from the state's.
+
+    Its first call runs op by op, so that kernels are compiled and libraries make their plans, which
+    cannot be done while a graph is captured. Its second call captures the same launches.
+    """
 
     def __init__(
-        self, backend: Primitives, program: Program, arguments: list[Array], state: list[Array]
+        self,
+        backend: Primitives,
+        program: Program,
+        arguments: list[Array],
+        make_room: Callable[[], None],
     ) -> None:
-        self.backend = backend
+        self.backend, self.program, self.make_room = backend, program, make_room
         self.arguments = [backend.empty(x.shape, x.dtype) for x in arguments]
-        arena = Arena(backend.index)
+        self.has_run = False
+        self.parts: list[Callable[[], None]] | None = None
+        self.blocks: list[cupy.cuda.Memory] = []
+
+    def _capture(self, state: list[Array]) -> list[Callable[[], None]]:
+        self.make_room()
+        backend, program, arena = self.backend, self.program, Arena(self.backend.index)
         arrays = program.bind(self.arguments, state)
         stream = cupy.cuda.Stream(non_blocking=True)
-        branches = Branches(backend, stream)
-        self.parts: list[Callable[[], None]] = []
+        branches = Branches(backend, stream, set(program.state))
+        parts: list[Callable[[], None]] = []
         for on_host, run in itertools.groupby(program.instructions, _talks_through_the_host):
             if on_host:
                 for instruction in run:
                     used = {slot: arrays[slot] for slot in instruction.slots()}
-                    self.parts.append(functools.partial(instruction.compute, backend, used))
+                    parts.append(functools.partial(instruction.compute, backend, used))
                 continue
             with stream, cupy.cuda.using_allocator(arena.allocate), _without_collections():
                 stream.begin_capture()
@@ -116,9 +133,10 @@ class Graph:
                 finally:
                     branches.join()
                     branches.join_network()
-                    self.parts.append(stream.end_capture().launch)
+                    parts.append(stream.end_capture().launch)
         self.outputs = [arrays[slot] for slot in program.outputs]
         self.blocks, arena.blocks = arena.blocks, []
+        return parts
 
     @property
     def reserved_bytes(self) -> int:
@@ -129,6 +147,12 @@ class Graph:
     ) -> tuple[list[Array], list[Array]]:
         for own, given in zip(self.arguments, arguments, strict=True):
             _copy(own, given)
+        if not self.has_run:
+            outputs = self.program.run(self.backend, self.arguments, state)
+            self.has_run = True
+            return outputs, state
+        if self.parts is None:
+            self.parts = self._capture(state)
         for part in self.parts:
             part()
         # The next launch overwrites the graph's own outputs.

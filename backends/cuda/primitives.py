@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from nvmath.bindings import cublasLt
 
+from minitorch_ut.backends.composite.sums import RUN, sum_in_runs
 from minitorch_ut.backends.contract import Array, Replay, Scalar
 from minitorch_ut.backends.cuda.compiler import nvrtc_version
 from minitorch_ut.backends.cuda.cublas import Cublas
@@ -19,9 +20,8 @@ from minitorch_ut.backends.cuda.elementwise import launch_elementwise
 from minitorch_ut.backends.cuda.graphs import Graph
 from minitorch_ut.backends.cuda.launch import Launcher, blocks_for, pack_size
 from minitorch_ut.backends.cuda.loader import name_of
-from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, DType, arithmetic_dtype
-from minitorch_ut.backends.layout import Layout, Shape
-from minitorch_ut.backends.merging import merged
+from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType, arithmetic_dtype
+from minitorch_ut.backends.layout import Layout, Shape, packed
 from minitorch_ut.backends.program import Program
 from minitorch_ut.backends.settings import settings
 from minitorch_ut.backends.strided import StridedBackend
@@ -32,6 +32,8 @@ MAX_STAGED_BYTES = 16 << 20
 WORTH_COLLECTING_BYTES = 128 << 20
 WORDS = {1: "u8", 2: "short", 4: "int", 8: "i64"}
 ROW_PADDING = 64
+# CuPy shares a sum this long among at least 16 threads.
+SHARED_RUN = 16 * RUN
 
 
 def _is_ragged(length: int) -> bool:
@@ -101,17 +103,17 @@ class CupyBackend(StridedBackend):
         cupy.get_default_memory_pool().free_all_blocks()
 
     def compile(self, program: Program, arguments: list[Array], state: list[Array]) -> Replay:
+        self.prepare_groups([x.args[0] for x in program.instructions if x.op == "group"])
+        graph = Graph(self, program, arguments, self._make_room)
+        self._graphs.add(graph)
+        return graph
+
+    def _make_room(self) -> None:
         # A dropped graph that is part of a reference cycle is small to Python, and large here.
         if sum(graph.reserved_bytes for graph in self._graphs) > WORTH_COLLECTING_BYTES:
             gc.collect()
-        # The graph has memory of its own, so what its first run left in the pool would lie idle.
+        # A graph has memory of its own, so what its first run left in the pool would lie idle.
         self.release_idle_memory()
-        # Merged ops round differently, and a replay must give the first call's bits in that mode.
-        graph = Graph(
-            self, program if settings.deterministic else merged(program), arguments, state
-        )
-        self._graphs.add(graph)
-        return graph
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         return cupy.ndarray(shape, dtype)
@@ -159,6 +161,8 @@ class CupyBackend(StridedBackend):
         if not axes:
             return self.copy(x, dtype)
         x = self.cast(x, arithmetic_dtype(dtype if op == "sum" else x.dtype))
+        if op == "sum" and dtype == FLOAT64:
+            return self.cast(sum_in_runs(x, axes, SHARED_RUN), dtype)
         axis = axes[0] if op.startswith("arg") else axes
         return self.cast(getattr(x, op)(axis=axis, keepdims=True), dtype)
 
@@ -183,9 +187,14 @@ class CupyBackend(StridedBackend):
         self.multiply(out, a, b)
         return out
 
+    def rows_layout(self, rows: int, width: int, dtype: DType) -> Layout:
+        """Rows that are long and ragged, like GPT-2's logits, start aligned."""
+        pitch = blocks_for(width, ROW_PADDING) * ROW_PADDING
+        pads = _is_ragged(width) and rows > 1 and dtype != FLOAT64
+        return Layout((rows, width), (pitch, 1)) if pads else packed((rows, width))
+
     def empty_rows(self, rows: int, width: int, dtype: DType) -> Array:
-        """A matrix whose rows, if they are long and ragged like GPT-2's logits, start aligned."""
-        pitch = blocks_for(width, ROW_PADDING) * ROW_PADDING if _is_ragged(width) else width
+        pitch = self.rows_layout(rows, width, dtype).strides[0]
         padded = self.empty((rows, pitch), dtype)
         return padded if pitch == width else padded[:, :width]
 

@@ -1,4 +1,4 @@
-"""capture: run a function once while recording its ops, and from then on replay the record."""
+"""capture: record the ops of a function once, compile the record, and replay it."""
 
 import functools
 import random
@@ -128,13 +128,17 @@ class GraphCache:
                     self.graphs.insert(0, graph)
                 return graph.run(arrays)
 
-        if graph is None:
+        if not observers.active():
             self._count_trace(key)
         weak = [not isinstance(x, Tensor) or x._storage.weak for x in live]
         storages = [Storage(backend, *pair) for pair in zip(arrays, weak, strict=True)]
-        traced, returned = self._trace(key, backend, (args, kwargs), storages)
+        trace, traced, returned = self._trace(key, backend, (args, kwargs), storages)
         self.changes += self._differences(described, self._describe_all(args, kwargs, []))
-        if graph is None and not self.changes:
+        if trace.executes:
+            return returned
+        with dispatch.running_on(backend):
+            traced.start(trace, arrays)
+        if not self.changes:
             self.graphs.insert(0, traced)
             if len(self.graphs) > MAX_GRAPHS:
                 del self.graphs[-1]
@@ -208,14 +212,13 @@ class GraphCache:
 
     def _trace(
         self, key: Key, backend: Backend, given: Any, arguments: list[Storage]
-    ) -> tuple[Graph, Any]:
+    ) -> tuple[tracing.Trace, Graph, Any]:
         # A list of layers may have changed without a word.
         self._survey()
         unkept, followed = list[Guard](), set[Any]()
         guards = Guards(lambda function: unkept.extend(surroundings(function, followed)))
-        trace = tracing.Trace(
-            backend, [*self.storages.values(), random_state(backend)._storage], guards
-        )
+        declared = [*self.storages.values(), random_state(backend)._storage]
+        trace = tracing.Trace(backend, declared, guards, executes=bool(observers.active()))
         trace.arguments = [storage.serial for storage in arguments]
         tensors = map(Tensor._of, arguments)
         args, kwargs = map_leaves(lambda x: next(tensors) if self._is_live(x) else x, given)
@@ -248,7 +251,10 @@ class GraphCache:
         unkept.clear()
         self.changes = guards.broken()
         self.changes += [f"{type(x).__name__}.{name}" for x, name, y in assignments if y is MISSING]
-        return Graph(key, trace, returned, assignments, gradients), returned
+        for owner, name, value in assignments:
+            if value is not MISSING:
+                setattr(owner, name, value)
+        return trace, Graph(key, trace, returned, assignments, gradients), returned
 
     def _read_modes(self) -> None:
         """So that the declared modules' members, modes and `frozen` select a graph."""

@@ -1,15 +1,18 @@
 """The one door from tensors to back ends: every op, read and upload passes through here."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from minitorch_ut.backends.compiler.ops import OPS
 from minitorch_ut.backends.composite import Backend
 from minitorch_ut.backends.contract import Array
-from minitorch_ut.backends.program import Instruction, Ref
+from minitorch_ut.backends.program import Instruction, Ref, map_arguments
 from minitorch_ut.core import tracing
+from minitorch_ut.core.frames import running_place
 from minitorch_ut.core.storage import Storage, tick
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import DeviceError, OutOfMemoryError, ShapeError
@@ -30,40 +33,49 @@ def run(
             inputs += [item for item in arg if isinstance(item, Tensor)]
     targets = [target for target in updates if target is not None]
     backend = backend or _common_backend(op, args, inputs + targets)
-    trace = tracing.active()
-    if trace is not None:
-        for tensor in inputs:
-            trace.read(tensor._storage)
     for target in targets:
         if target._layout.repeats_elements:
             raise ShapeError("cannot write to a broadcast view, whose elements share memory")
-        if trace is not None:
+    if (trace := tracing.active()) is not None:
+        for tensor in inputs:
+            trace.read(tensor._storage)
+        for target in targets:
             trace.write(target._storage)
-
-    with running_on(backend):
-        values = getattr(backend, op)(*_lower(args, native))
-        if type(values) is not tuple:
-            values = (values,)
-        count = len(values) - len(updates)
-        for updated, value in zip(updates, values[count:], strict=True):
-            if updated is not None:
-                storage = updated._storage
-                storage.written_at = tick()
-                if value is not None:
-                    storage.array = backend.write(storage.array, reference(updated).layout, value)
-        if backend.is_lazy:
-            new = [x for x in values[:count] if x is not None]
-            backend.submit(new + [target._storage.array for target in targets])
+    for target in targets:
+        target._storage.written_at = tick()
+    if trace is None or trace.executes:
+        values = _execute(backend, op, args, updates)
+    else:
+        values = OPS[op].results(backend, *args)
 
     weak = bool(inputs) and inputs[0]._storage.weak and all(x._storage.weak for x in inputs)
-    results = [None if x is None else Tensor._of(Storage(backend, x, weak)) for x in values[:count]]
+    results = [None if x is None else Tensor._of(Storage(backend, x, weak)) for x in values]
     for result in results:
         if result is not None:
             for tensor in inputs:
                 result._storage.descend_from(tensor._storage)
     if trace is not None:
         _record(trace, op, args, results, updates)
-    return results[0] if count == 1 else tuple(results)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _execute(
+    backend: Backend, op: str, args: tuple[Any, ...], updates: Sequence[Tensor | None]
+) -> Sequence[Array | None]:
+    with running_on(backend):
+        values = getattr(backend, op)(*map_arguments(args, Tensor, native))
+        if type(values) is not tuple:
+            values = (values,)
+        count = len(values) - len(updates)
+        for updated, value in zip(updates, values[count:], strict=True):
+            if updated is not None and value is not None:
+                storage = updated._storage
+                storage.array = backend.write(storage.array, reference(updated).layout, value)
+        if backend.is_lazy:
+            new = [x for x in values[:count] if x is not None]
+            backend.submit(new + [x._storage.array for x in updates if x is not None])
+    results: Sequence[Array | None] = values[:count]
+    return results
 
 
 class running_on:  # noqa: N801
@@ -101,27 +113,22 @@ def reference(tensor: Tensor) -> Ref:
 
 
 def upload(backend: Backend, values: NDArray[Any], weak: bool = False) -> Tensor:
-    with running_on(backend):
-        tensor = Tensor._of(Storage(backend, backend.upload(values), weak))
+    if (trace := tracing.active()) is None:
+        with running_on(backend):
+            return Tensor._of(Storage(backend, backend.upload(values), weak))
     # In a trace the upload is a constant, and each replay starts from a fresh copy of it.
-    return tensor if tracing.active() is None else run("copy", tensor, tensor.dtype)
+    key = backend, values.shape, values.dtype, weak, hashlib.sha256(values.tobytes()).digest()
+    if key not in trace.constants:
+        with tracing.recording(None):
+            trace.constants[key] = upload(backend, values, weak)._storage
+    copied: Tensor = run("copy", Tensor._of(trace.constants[key]), values.dtype)
+    return copied
 
 
 def download(tensor: Tensor) -> NDArray[Any]:
     tracing.forbid("reading a value on the host", "return the tensor and read it outside")
     with running_on(tensor._backend):
         return tensor._backend.download(native(tensor))
-
-
-def _lower(args: Sequence[Any], convert: Any) -> list[Any]:
-    lowered = []
-    for arg in args:
-        if isinstance(arg, Tensor):
-            arg = convert(arg)
-        elif type(arg) is list:
-            arg = _lower(arg, convert)
-        lowered.append(arg)
-    return lowered
 
 
 def _common_backend(op: str, args: tuple[Any, ...], tensors: list[Tensor]) -> Backend:
@@ -145,13 +152,15 @@ def _record(
 ) -> None:
     for result in results:
         if result is not None:
-            trace.temporaries.add(result._storage.serial)
+            trace.temporaries[result._storage.serial] = result._storage
             trace.read(result._storage)
+    place = running_place()
     trace.instructions.append(
         Instruction(
             op,
-            tuple(_lower(args, reference)),
+            tuple(map_arguments(args, Tensor, reference)),
             [None if result is None else result._storage.serial for result in results],
             [None if target is None else reference(target) for target in updates],
+            () if place is None else (place[0] + " backward" * place[1],),
         )
     )

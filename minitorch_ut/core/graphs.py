@@ -1,11 +1,13 @@
 """One trace of a captured function, and how it is replayed."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from minitorch_ut.backends.contract import Array, Replay
-from minitorch_ut.backends.program import Program
+from minitorch_ut.backends.compiler.pipeline import optimized, passes_for
+from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.program import OPAQUE, Program, laid_out
 from minitorch_ut.core import interruptions, tracing
 from minitorch_ut.core.storage import Origin, Storage, tick
 from minitorch_ut.core.tensor import Tensor
@@ -30,7 +32,7 @@ Assignment = tuple[Any, str, Any]
 
 
 class Graph:
-    """It is compiled when it is first repeated."""
+    """`returned` and `assignments` hold the trace's own tensors, which `start` gives values."""
 
     def __init__(
         self,
@@ -40,13 +42,13 @@ class Graph:
         assignments: list[Assignment],
         gradients: list[Tensor],
     ) -> None:
-        outputs: list[int] = []
+        self.outputs: list[int] = []
 
         def stand_in(value: Any) -> Any:
             if not isinstance(value, Tensor) or value._storage.serial not in trace.temporaries:
                 return value
-            outputs.append(value._storage.serial)
-            return Output(len(outputs) - 1)
+            self.outputs.append(value._storage.serial)
+            return Output(len(self.outputs) - 1)
 
         self.key, self.guards = key, trace.guards
         self.returned = map_leaves(stand_in, returned)
@@ -54,20 +56,27 @@ class Graph:
         self.backend, self.checks = trace.backend, trace.checks
         self.state, self.written = list(trace.state.values()), set(trace.written.values())
         self.gradients = [x for x in gradients if x._storage in self.written]
-        self.program = Program(
+
+    def start(self, trace: tracing.Trace, arguments: list[Array]) -> None:
+        """Compiles the trace and runs it, so that the first call gives just what a replay gives."""
+        if not set(trace.temporaries) <= set(self.outputs):
+            gc.collect()
+        # The function may also have left a tensor in a list, say, where only this call puts one.
+        kept = dict(trace.temporaries)
+        left = [x for serial, x in kept.items() if serial not in self.outputs]
+        outputs = self.outputs + [_as_output(trace, x) for x in left]
+        traced = Program(
             trace.instructions, trace.arguments, list(trace.state), outputs, trace.slots
         )
-        self.replay: Replay | None = None
+        self.program = optimized(traced, self.backend, passes_for(self.backend))
+        self.replay = self.backend.compile(self.program, arguments, [x.array for x in self.state])
+        storages = [kept[serial] for serial in self.outputs] + left
+        for storage, array in zip(storages, self._replay(arguments), strict=True):
+            is_opaque = storage.layout == OPAQUE.layout
+            storage.array = array if is_opaque else laid_out(self.backend, array, storage.layout)
 
-    def run(self, arguments: list[Array]) -> Any:
-        for check in self.checks:
-            check()
+    def _replay(self, arguments: list[Array]) -> list[Array]:
         state = [storage.array for storage in self.state]
-        if self.replay is None:
-            self.replay = self.backend.compile(self.program, arguments, state)
-        now = tick()
-        for storage in self.written:
-            storage.written_at = now
         try:
             outputs, new_state = self.replay(arguments, state)
         except BaseException:
@@ -76,7 +85,15 @@ class Graph:
         if new_state is not state:
             for storage, array in zip(self.state, new_state, strict=True):
                 storage.array = array
-        tensors = [Tensor._of(Storage(self.backend, array)) for array in outputs]
+        return outputs
+
+    def run(self, arguments: list[Array]) -> Any:
+        for check in self.checks:
+            check()
+        now = tick()
+        for storage in self.written:
+            storage.written_at = now
+        tensors = [Tensor._of(Storage(self.backend, array)) for array in self._replay(arguments)]
         for tensor in tensors:
             # It may depend on any call so far.
             tensor._storage.origin = Origin(now)
@@ -87,6 +104,14 @@ class Graph:
         for owner, name, value in self.assignments:
             setattr(owner, name, filled(value))
         return filled(self.returned)
+
+
+def _as_output(trace: tracing.Trace, storage: Storage) -> int:
+    """Outputs are packed."""
+    if storage.layout.is_packed or storage.layout == OPAQUE.layout:
+        return storage.serial
+    with tracing.recording(trace):
+        return Tensor._of(storage).copy()._storage.serial
 
 
 def mark_partial(gradients: Iterable[Tensor]) -> None:

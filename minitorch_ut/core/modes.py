@@ -46,6 +46,12 @@ def allow_tf32(enabled: bool = True) -> None:
     settings.allow_tf32 = as_flag("allow_tf32", "enabled", enabled)
 
 
+def fuse(enabled: bool = True) -> None:
+    """Let the compiler rewrite captured functions. Without it, they replay their ops one by one."""
+    tracing.forbid("mt.fuse")
+    settings.fuse = as_flag("fuse", "enabled", enabled)
+
+
 def synchronize(device: str = "auto") -> None:
     """Wait until `device` has finished its queued work, as a timing must."""
     tracing.forbid("mt.synchronize")

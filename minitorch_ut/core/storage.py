@@ -1,9 +1,12 @@
 """The holder through which every tensor reads and writes its memory."""
 
 import itertools
+from typing import TYPE_CHECKING
 
 from minitorch_ut.backends.composite import Backend
 from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.program import Slot
+from minitorch_ut.errors import CaptureError
 
 # Counts creations and writes, so that "was this written since then?" is one comparison.
 tick = itertools.count().__next__
@@ -25,15 +28,18 @@ class Storage:
     """One native array. Views share the holder, so a back end may replace the array on a write."""
 
     __slots__ = (
-        "__weakref__", "activation_of", "array", "backend", "dtype", "is_gradient", "layout",
+        "__weakref__", "array", "backend", "dtype", "is_gradient", "layout",
         "master", "origin", "serial", "weak", "written_at",
     )  # fmt: skip
 
-    def __init__(self, backend: Backend, array: Array, weak: bool = False) -> None:
+    def __init__(self, backend: Backend, array: Array | Slot, weak: bool = False) -> None:
+        """With a `Slot`, it stands for a result that a trace has recorded but not yet computed."""
         self.backend = backend
-        self.array = array
-        self.dtype = backend.dtype_of(array)
-        self.layout = backend.layout_of(array)
+        if type(array) is Slot:
+            self.layout, self.dtype = array
+        else:
+            self.array = array
+            self.layout, self.dtype = backend.layout_of(array), backend.dtype_of(array)
         self.serial = self.written_at = tick()
         # The float32 values behind a bfloat16 Parameter or Buffer.
         self.master: Storage | None = None
@@ -43,8 +49,16 @@ class Storage:
         # the gradient of depend on. It tells a backward which of a layer's calls is meant.
         self.origin = NO_ORIGIN
         self.is_gradient = False
-        # An activation's input and kind, from which a Linear's backward can make this again.
-        self.activation_of: tuple[Storage, str] | None = None
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name != "array":
+                raise AttributeError(name)
+            raise CaptureError(
+                "this tensor has no values: the captured function that made it has failed, or has "
+                "not yet returned"
+            )
 
     def descend_from(self, source: "Storage") -> None:
         if source.origin.called_at > self.origin.called_at:

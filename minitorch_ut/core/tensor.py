@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minitorch_ut.backends import get_backend
+from minitorch_ut.backends import get_backend, views
 from minitorch_ut.backends.composite import Backend
 from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, FLOATS, DType, as_dtype
 from minitorch_ut.backends.layout import Layout, Shape
-from minitorch_ut.backends import views
+from minitorch_ut.backends.views import ShapeLike
 from minitorch_ut.core import interruptions, tracing
 from minitorch_ut.core.storage import Storage
-from minitorch_ut.backends.views import ShapeLike
 from minitorch_ut.errors import DTypeError, ShapeError
 
 DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2, "metal": 8}

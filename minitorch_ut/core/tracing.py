@@ -1,9 +1,10 @@
 """The record of one call of a captured function, and the rules for what it may do."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from minitorch_ut.backends.composite import Backend
 from minitorch_ut.backends.program import Instruction, Slot
@@ -15,14 +16,20 @@ if TYPE_CHECKING:
 
 
 class Trace:
-    def __init__(self, backend: Backend, declared: Iterable[Storage], guards: "Guards") -> None:
-        self.backend, self.guards = backend, guards
+    """Its ops are only recorded, unless it `executes` them too, for an observer to look at."""
+
+    def __init__(
+        self, backend: Backend, declared: Iterable[Storage], guards: "Guards", executes: bool
+    ) -> None:
+        self.backend, self.guards, self.executes = backend, guards, executes
         self.started_at = tick()
         self.declared = {storage.serial for storage in declared}
         self.instructions: list[Instruction] = []
-        # Serial numbers, not storages: holding temporaries would keep their memory from the pool.
         self.arguments: list[int] = []
-        self.temporaries: set[int] = set()
+        # Those that are left when the function has returned need values.
+        self.temporaries: WeakValueDictionary[int, Storage] = WeakValueDictionary()
+        # Uploads, by their contents, so that what is computed from equal ones is computed once.
+        self.constants: dict[Hashable, Storage] = {}
         self.slots: dict[int, Slot] = {}
         # What existed before the call and is used by it.
         self.state: dict[int, Storage] = {}

@@ -72,7 +72,7 @@ class AttentionOps(FusedOps):
                 *map(self.as_rows, (q, k, v)),
                 *rest,
             )
-        return out, None
+        return out, self.empty((0,), FLOAT32)
 
     @fused(lambda grad, q, k, v, *_: all_float32(q, k, v))
     def attention_backward(

@@ -21,7 +21,7 @@ from minitorch_ut.backends.program import Program
 if TYPE_CHECKING:
     from types import ModuleType
 
-NO_VECTOR, NO_MATRIX, NO_INTEGERS = np.empty(0, f32), np.empty((0, 0), f32), np.empty(0, np.int64)
+NO_MATRIX, NO_INTEGERS = np.empty((0, 0), f32), np.empty(0, np.int64)
 
 
 def all_float32(*arrays: Array | None) -> bool:
@@ -72,9 +72,6 @@ class FusedOps(NumpyBackend):
     def _workers(self, x: Array) -> int:
         workers: int = self.kernels.workers_for(x.size)
         return workers
-
-    def _flat(self, x: Array | None) -> Array:
-        return NO_VECTOR if x is None else self.pack(x).reshape(-1)
 
     def _rows(self, x: Array | None) -> Array:
         return NO_MATRIX if x is None else self.pack(x).reshape(-1, x.shape[-1])

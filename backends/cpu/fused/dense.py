@@ -1,4 +1,4 @@
-"""Matrix products, Linear, Embedding and the activations."""
+"""Matrix products, Linear and Embedding."""
 
 import numpy as np
 
@@ -13,8 +13,7 @@ from minitorch_ut.backends.cpu.fused.base import (
 )
 from minitorch_ut.backends.cpu.primitives import check_range
 from minitorch_ut.backends.dtypes import FLOAT32, INT64, DType
-from minitorch_ut.backends.layout import leading_dimension
-from minitorch_ut.backends.options import known_activation
+from minitorch_ut.backends.layout import Layout, leading_dimension
 
 
 def _is_matrix(x: Array) -> bool:
@@ -59,6 +58,11 @@ class DenseOps(FusedOps):
         self.launch(self.kernels.sums.scatter_add, table, self.cast(ids, INT64), self.pack(rows))
         return None
 
+    def absorbs(
+        self, op: str, x: Layout, weight: Layout, dtype: DType, activation: str | None
+    ) -> bool:
+        return activation in (None, "relu")
+
     @fused(lambda x, weight, *_: all_float32(x, weight))
     def linear(
         self,
@@ -80,49 +84,3 @@ class DenseOps(FusedOps):
             total, a, b = total.T, b.T, a.T
         self._gemm(total, a, b, total)
         return None
-
-    @fused(lambda total, rows: writable_in_place(total) and all_float32(rows))
-    def accumulate_rows(self, total: Array, rows: Array) -> Array | None:
-        """float32"""
-        self.launch(self.kernels.sums.accumulate_rows, total, self.pack(rows), self._workers(rows))
-        return None
-
-    @fused(lambda x, _: all_float32(x))
-    def activation(self, x: Array, kind: str) -> Array:
-        """float32"""
-        y, family = self.empty(x.shape, FLOAT32), self.kernels.activations
-        code = family.KINDS[known_activation(kind)]
-        self.launch(family.forward, self._flat(y), self._flat(x), code, self._workers(x))
-        return y
-
-    @fused(lambda grad, x, kind, sums: all_float32(x) and writable_in_place(sums))
-    def activation_backward(
-        self, grad: Array, x: Array, kind: str, bias_grad: Array | None
-    ) -> Arrays:
-        """float32"""
-        dx, family = self.empty(x.shape, FLOAT32), self.kernels.activations
-        sums = self._flat(bias_grad)
-        self.launch(
-            family.backward,
-            dx,
-            self.pack(grad),
-            self.pack(x),
-            family.KINDS[known_activation(kind)],
-            sums,
-            self._workers(x),
-        )
-        return dx, None
-
-    @fused(all_float32)
-    def swiglu(self, x: Array) -> Array:
-        """float32"""
-        y = self.empty((len(x), x.shape[1] // 2), FLOAT32)
-        self.launch(self.kernels.activations.swiglu, y, self.pack(x), self._workers(x))
-        return y
-
-    @fused(all_float32)
-    def swiglu_backward(self, grad: Array, x: Array) -> Array:
-        """float32"""
-        dx, inputs = self.empty(x.shape, FLOAT32), map(self.pack, (grad, x))
-        self.launch(self.kernels.activations.swiglu_backward, dx, *inputs, self._workers(x))
-        return dx

@@ -6,11 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from minitorch_ut.backends.compiler.eager import EagerOps
 from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.cpu.codegen.plan import partial_count
 from minitorch_ut.backends.cpu.forks import can_run_kernels
 from minitorch_ut.backends.cpu.fused.base import FusedOps
 from minitorch_ut.backends.group import Group
+
+# NumPy is done with so few elements before a kernel has started.
+MAX_REDUCED_BY_NUMPY = 4096
 
 
 @functools.cache
@@ -19,8 +23,9 @@ def _codegen() -> Any:
     return importlib.import_module("minitorch_ut.backends.cpu.codegen.launch")
 
 
-class GroupOps(FusedOps):
-    generates_kernels = True
+class GroupOps(EagerOps, FusedOps):
+    def generates_reduction(self, x: Array) -> bool:
+        return x.size > MAX_REDUCED_BY_NUMPY and super().generates_reduction(x)
 
     def group(self, group: Group, arrays: list[Array]) -> None:
         workers = self.kernels.workers_for(group.height * group.width) if can_run_kernels() else 1

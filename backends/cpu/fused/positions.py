@@ -1,11 +1,10 @@
-"""Rotary positions, and attention over a cache."""
+"""Attention over a cache."""
 
 from numpy import float32 as f32
 
 from minitorch_ut.backends.composite import Arrays
 from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.cpu.fused.base import (
-    NO_INTEGERS,
     FusedOps,
     all_float32,
     fused,
@@ -15,16 +14,6 @@ from minitorch_ut.backends.dtypes import FLOAT32
 
 
 class PositionOps(FusedOps):
-    @fused(lambda x, *_: all_float32(x))
-    def rotary(
-        self, x: Array, turns: Array, start: Array | None, heads: int, direction: float
-    ) -> Array:
-        """float32"""
-        y, first = self.empty(x.shape, FLOAT32), NO_INTEGERS if start is None else start.reshape(1)
-        args = y, self.pack(x), turns, first, heads, f32(direction), self._workers(x)
-        self.launch(self.kernels.positions.rotary, *args)
-        return y
-
     @fused(lambda qkv, keys, values, *_: all_float32(qkv) and writable_in_place(keys, values))
     def cached_attention(
         self, qkv: Array, keys: Array, values: Array, start: Array, scale: float

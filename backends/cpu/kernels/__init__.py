@@ -10,14 +10,10 @@ An array that is absent is passed as an empty one, so that each kernel compiles 
 """
 
 from minitorch_ut.backends.cpu.kernels import (
-    activations,
     attention,
-    batch_norm,
     convolution,
-    dropout,
     losses,
     matmul,
-    normalization,
     optimizers,
     pooling,
     positions,
@@ -28,15 +24,11 @@ from minitorch_ut.backends.cpu.kernels.blas import single_threaded
 from minitorch_ut.backends.cpu.kernels.jit import limit_threads, workers_for
 
 __all__ = [
-    "activations",
     "attention",
-    "batch_norm",
     "convolution",
-    "dropout",
     "limit_threads",
     "losses",
     "matmul",
-    "normalization",
     "optimizers",
     "pooling",
     "positions",

@@ -1,12 +1,10 @@
-"""Dropout, with the hash that `composite/random.py` defines."""
+"""Attention's dropout, with the hash that `composite/random.py` defines."""
 
-from numba import prange
 from numpy import float32 as f32
 from numpy import uint32 as u32
 
-from minitorch_ut.backends.cpu.kernels.jit import Floats, Integers, inline, parallel, serial, share
+from minitorch_ut.backends.cpu.kernels.jit import inline
 from minitorch_ut.backends.cpu.kernels.scalar import ZERO
-from minitorch_ut.backends.cpu.kernels.sums import add_row
 
 
 @inline
@@ -20,21 +18,3 @@ def _mix(bits: u32) -> u32:
 def dropped(x: f32, index: int, low_word: int, high_word: int, threshold: int, scale: f32) -> f32:
     low, high = u32(u32(index) + u32(low_word)), u32(u32(index >> 32) + u32(high_word))
     return x * scale if u32(_mix(u32(_mix(low) ^ high)) >> u32(8)) >= u32(threshold) else ZERO
-
-
-@serial
-def _drop(y: Floats, x: Floats, first: int, key: Integers, threshold: int, scale: f32) -> None:
-    low_word, high_word = key[0], key[1]
-    for i in range(len(x)):
-        y[i] = dropped(x[i], first + i, low_word, high_word, threshold, scale)
-
-
-@parallel
-def forward(
-    y: Floats, x: Floats, residual: Floats, key: Integers, threshold: int, scale: f32, workers: int
-) -> None:
-    for worker in prange(workers):
-        start, stop = share(len(x), worker, workers)
-        _drop(y[start:stop], x[start:stop], start, key, threshold, scale)
-        if len(residual):
-            add_row(y[start:stop], residual[start:stop])

@@ -30,7 +30,7 @@ def _part(row: Integers, column: int, worker: int, workers: int) -> Floats:
 def _square_sum(table: Integers, worker: int, workers: int) -> float:
     total = 0.0
     for row in table:
-        total += square_sum(_part(row, GRAD, worker, workers), ZERO)
+        total += square_sum(_part(row, GRAD, worker, workers))
     return total
 
 

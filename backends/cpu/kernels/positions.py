@@ -1,4 +1,4 @@
-"""Rotary positions, and attention over a cache, on [batch, length, heads, head width]."""
+"""Attention over a cache, on [batch, length, heads, head width]."""
 
 from numba import prange
 from numpy import float32 as f32
@@ -6,36 +6,6 @@ from numpy import float32 as f32
 from minitorch_ut.backends.cpu.kernels.jit import Floats, Integers, parallel, serial, share
 from minitorch_ut.backends.cpu.kernels.scalar import ZERO
 from minitorch_ut.backends.cpu.kernels.softmax import exponentiate
-
-
-@serial
-def _turn(y: Floats, x: Floats, turn: Floats, heads: int, direction: f32) -> None:
-    """All the heads of one token."""
-    half = len(turn) // 2
-    cos, sin = turn[:half], turn[half:]
-    for head in range(heads):
-        low, high = x[head, :half], x[head, half:]
-        new_low, new_high = y[head, :half], y[head, half:]
-        for i in range(half):
-            new_low[i] = low[i] * cos[i] - high[i] * sin[i] * direction
-        for i in range(half):
-            new_high[i] = high[i] * cos[i] + low[i] * sin[i] * direction
-    for head in range(heads, len(x)):
-        for i in range(len(turn)):
-            y[head, i] = x[head, i]
-
-
-@parallel
-def rotary(
-    y: Floats, x: Floats, turns: Floats, start: Integers, heads: int, direction: f32, workers: int
-) -> None:
-    batch, length, _, _ = x.shape
-    first = start[0] if len(start) else 0
-    for worker in prange(workers):
-        begin, end = share(batch * length, worker, workers)
-        for token in range(begin, end):
-            b, t = divmod(token, length)
-            _turn(y[b, t], x[b, t], turns[first + t], heads, direction)
 
 
 @serial

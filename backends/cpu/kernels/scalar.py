@@ -71,9 +71,3 @@ def row_max(row: Floats) -> f32:
         peak = max(peak, _sortable(bits_of(row[i])))
     result: f32 = float_of(_sortable(peak))
     return result
-
-
-@ordered
-def centred(x: f32, mean: f32) -> f32:
-    """Reordering this subtraction would lose a small spread around a large mean."""
-    return x - mean

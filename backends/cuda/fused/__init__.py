@@ -4,12 +4,10 @@ A method's docstring says what its kernel takes; `minitorch-ut doctor` prints it
 """
 
 from minitorch_ut.backends.cuda.fused.attention import AttentionOps
-from minitorch_ut.backends.cuda.fused.batch_norm import BatchNormOps
 from minitorch_ut.backends.cuda.fused.chains import ChainOps
 from minitorch_ut.backends.cuda.fused.groups import GroupOps
 from minitorch_ut.backends.cuda.fused.hopper_dense import HopperDenseOps
 from minitorch_ut.backends.cuda.fused.losses import LossOps
-from minitorch_ut.backends.cuda.fused.normalization import NormalizationOps
 from minitorch_ut.backends.cuda.fused.optimizers import OptimizerOps
 from minitorch_ut.backends.cuda.fused.positions import PositionOps
 from minitorch_ut.backends.cuda.fused.random import RandomOps
@@ -20,12 +18,10 @@ from minitorch_ut.backends.cuda.fused.windows import WindowOps
 
 class CudaBackend(
     AttentionOps,
-    BatchNormOps,
     ChainOps,
     GroupOps,
     HopperDenseOps,
     LossOps,
-    NormalizationOps,
     OptimizerOps,
     PositionOps,
     RandomOps,

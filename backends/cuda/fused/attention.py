@@ -171,6 +171,9 @@ class AttentionOps(FusedOps):
         _, weights = super().attention(q, k, v, allow, key, options)
         return super().attention_backward(grad, q, k, v, out, weights, allow, key, options, joined)
 
+    def sums_attention_gradients(self) -> bool:
+        return self.capability == 90 and not settings.deterministic
+
     def attention_backward_and_sum(self, inputs: list[Any], total: Array) -> Arrays:
         """bfloat16 on sm_90, head width 8n up to 64"""
         memo = inputs[5]

@@ -97,5 +97,5 @@ class ChainOps(FusedOps):
         moved = PASS.pack(*map(address, (dx, grad, x)), len(x), address(partials), offsets[-1])
         self.launch(*kernel, grid, (_struct(moved), table), chain.threads, chain.shared_bytes(True))
         places_grid = blocks_for(int(np.diff(offsets).max()), WARP), len(links)
-        self.launch("sums.sum_partials", (), places_grid, (table, partials, *partials.shape))
+        self.launch("chain_sums.sum_partials", (), places_grid, (table, partials, *partials.shape))
         return dx, *[None] * len(totals)

@@ -1,22 +1,25 @@
-"""Linear and the activations."""
-
-from typing import Any
+"""Linear, by cuBLASLt."""
 
 from minitorch_ut.backends.composite import Arrays
 from minitorch_ut.backends.contract import Array
-from minitorch_ut.backends.cuda.chains import activation_name
 from minitorch_ut.backends.cuda.cublas import NoAlgorithm
-from minitorch_ut.backends.cuda.fused.base import FusedOps, can_add_into, has_kernel
-from minitorch_ut.backends.cuda.launch import blocks_for, pack_size
-from minitorch_ut.backends.dtypes import BFLOAT16
-from minitorch_ut.backends.options import known_activation
+from minitorch_ut.backends.cuda.fused.base import FusedOps, has_kernel
+from minitorch_ut.backends.dtypes import BFLOAT16, DType
+from minitorch_ut.backends.layout import Layout
 
 
-def _template(x: Array, pack: int, kind: str) -> tuple[Any, ...]:
-    return x.dtype, pack, activation_name(known_activation(kind))
+def _has_gelu(width: int, dtype: DType) -> bool:
+    """cuBLASLt's uses the hardware's rough tanh, which only bfloat16 hides."""
+    return dtype == BFLOAT16 and width % 8 == 0
 
 
 class DenseOps(FusedOps):
+    def absorbs(
+        self, op: str, x: Layout, weight: Layout, dtype: DType, activation: str | None
+    ) -> bool:
+        has_gelu = activation == "gelu" and _has_gelu(weight.shape[1], dtype)
+        return op == "linear" and (activation is None or has_gelu)
+
     def linear(
         self,
         x: Array,
@@ -36,8 +39,7 @@ class DenseOps(FusedOps):
 
         bias = self.pack_aligned(bias)
         y = self.empty(shape, x.dtype)
-        # The library's GELU uses the hardware's rough tanh, which only bfloat16 hides.
-        in_epilogue = activation == "gelu" and x.dtype == BFLOAT16 and shape[1] % 8 == 0
+        in_epilogue = activation == "gelu" and _has_gelu(shape[1], x.dtype)
         gelu_input = self.empty(shape, x.dtype) if in_epilogue else None
         matrices = self.as_matrices(x), self.as_matrices(weight)
         try:
@@ -54,54 +56,3 @@ class DenseOps(FusedOps):
                     self.multiply(out, left, right, out)
                     return None
         return super().accumulate_matmul(total, a, b)
-
-    def accumulate_rows(self, total: Array, rows: Array) -> Array | None:
-        """float32, bfloat16"""
-        if not (has_kernel(rows) and can_add_into(total)):
-            return super().accumulate_rows(total, rows)
-        self.sum_rows(total, self.pack(rows))
-        return None
-
-    def activation(self, x: Array, kind: str) -> Array:
-        """float32, bfloat16"""
-        if not has_kernel(x):
-            return super().activation(x, kind)
-        x, y = self.pack(x), self.empty(x.shape, x.dtype)
-        pack = pack_size(x.size, x)
-        grid = blocks_for(x.size // pack)
-        self.launch("activations.activation", _template(x, pack, kind), grid, (y, x, x.size))
-        return y
-
-    def activation_backward(
-        self, grad: Array, x: Array, kind: str, bias_grad: Array | None
-    ) -> Arrays:
-        """float32, bfloat16"""
-        if not (has_kernel(x) and can_add_into(bias_grad)):
-            return super().activation_backward(grad, x, kind, bias_grad)
-        grad, x, dx = self.pack(grad), self.pack(x), self.empty(x.shape, x.dtype)
-        pack = pack_size(x.shape[1], grad, x)
-        grid = self.column_grid(x, pack)
-        with self.column_sums(bias_grad, grid[1]) as sums:
-            args = sums, dx, grad, x, *x.shape
-            self.launch("activations.activation_backward", _template(x, pack, kind), grid, args)
-        return dx, None
-
-    def swiglu(self, x: Array) -> Array:
-        """float32, bfloat16"""
-        if not has_kernel(x):
-            return super().swiglu(x)
-        x, half = self.pack(x), x.shape[1] // 2
-        y, pack = self.empty((len(x), half), x.dtype), pack_size(half, x)
-        grid = blocks_for(y.size // pack)
-        self.launch("activations.swiglu", (x.dtype, pack), grid, (y, x, y.size, half))
-        return y
-
-    def swiglu_backward(self, grad: Array, x: Array) -> Array:
-        """float32, bfloat16"""
-        if not has_kernel(x):
-            return super().swiglu_backward(grad, x)
-        grad, x, dx = self.pack(grad), self.pack(x), self.empty(x.shape, x.dtype)
-        pack, args = pack_size(grad.shape[1], grad, x), (dx, grad, x, grad.size, grad.shape[1])
-        grid = blocks_for(grad.size // pack)
-        self.launch("activations.swiglu_backward", (x.dtype, pack), grid, args)
-        return dx

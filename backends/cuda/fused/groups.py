@@ -5,6 +5,7 @@ from typing import Any
 
 from cupy.cuda import driver
 
+from minitorch_ut.backends.compiler.eager import EagerOps
 from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.cuda import tiling
 from minitorch_ut.backends.cuda.arguments import Arguments
@@ -22,9 +23,7 @@ def _kernel(group: Group, alignment: tuple[int, ...]) -> Kernel:
     return kernel
 
 
-class GroupOps(FusedOps):
-    generates_kernels = True
-
+class GroupOps(EagerOps, FusedOps):
     def group(self, group: Group, arrays: list[Array]) -> None:
         addresses = [x.data.ptr for x in arrays]
         past = [x % WIDEST_ACCESS_BYTES for x in addresses]

@@ -56,11 +56,7 @@ class WindowOps(FusedOps):
         y = y.reshape(-1, len(weight))
         if bias is None:
             return self._activate_output(y, activation)
-        bias, kind = self.pack(bias), "relu" if activation == "relu" else "unchanged"
-        pack = pack_size(len(bias), y, bias)
-        args = y, bias, y.size, len(bias)
-        self.launch("activations.add_bias", (y.dtype, pack, kind), blocks_for(y.size // pack), args)
-        return self._activate_output(y, None if kind == "relu" else activation)
+        return self.finish_output(y, bias, activation)
 
     def conv_backward(self, grad: Array, weight: Array, shape: Shape, window: Window) -> Array:
         """float32, bfloat16, by cuDNN"""

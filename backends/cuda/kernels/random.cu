@@ -1,29 +1,17 @@
-// Keys, dropout and random numbers.
+// Keys and random numbers.
 #include "random.cuh"
 
-// `state` is the seed and the number of keys drawn.
-__global__ void next_key(i64* key, i64* state) {
-  const i64 seed = state[0], draws = state[1];
-  key[0] = mix(mix(u32(seed) + 0x3C6EF372u) + u32(draws));
-  key[1] = mix(mix(mix(u32(seed >> 32) + 0x1E3779B9u) + u32(draws >> 32)) + u32(draws)) ^
-           mix(u32(seed));
-  state[1] = draws + 1;
-}
-
-template <typename T, int PACK>
-__global__ void __launch_bounds__(BLOCK)
-    dropout(T* y, const T* x, const T* residual, const i64* key_words, i64 threshold, float scale,
-            i64 size) {
-  const i64 at = global_thread() * PACK;
-  if (at >= size) return;
-  const Key key(key_words);
-  const auto inputs = load<PACK>(x + at);
-  auto values = residual != nullptr ? load<PACK>(residual + at) : Pack<T, PACK>{};
-#pragma unroll
-  for (int i = 0; i < PACK; ++i) {
-    values.set(i, values[i] + (key.keeps(at + i, threshold) ? inputs[i] * scale : 0));
+// For one warp. `state` is the seed and the number of keys drawn.
+__global__ void next_keys(i64* keys, i64* state, i64 count) {
+  const i64 seed = state[0], first = state[1];
+  for (i64 i = threadIdx.x; i < count; i += WARP) {
+    const i64 draws = first + i;
+    keys[2 * i] = mix(mix(u32(seed) + 0x3C6EF372u) + u32(draws));
+    keys[2 * i + 1] = mix(mix(mix(u32(seed >> 32) + 0x1E3779B9u) + u32(draws >> 32)) + u32(draws)) ^
+                      mix(u32(seed));
   }
-  values.store(y + at);
+  __syncwarp();
+  if (threadIdx.x == 0) state[1] = first + count;
 }
 
 template <typename T>

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from minitorch_ut.backends.views import as_axis
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.channels import channels_last, channels_second, lies_channels_last
 from minitorch_ut.core.ops.checks import as_flag, as_gradient
@@ -9,7 +10,6 @@ from minitorch_ut.core.ops.creation import as_floats, widened
 from minitorch_ut.core.ops.elementwise import exp, log1p, maximum
 from minitorch_ut.core.ops.linalg import as_matrix
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.backends.views import as_axis
 from minitorch_ut.errors import ShapeError
 
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 from minitorch_ut.backends.dtypes import BOOL
 from minitorch_ut.backends.layout import Shape
 from minitorch_ut.backends.options import AttentionOptions
+from minitorch_ut.backends.views import broadcasts_to
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.checks import as_flag, as_gradient, as_number, check_shape
 from minitorch_ut.core.ops.creation import arange, as_floats, as_indices, as_tensors
 from minitorch_ut.core.ops.indexing import gather_rows
 from minitorch_ut.core.ops.random import next_key
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.backends.views import broadcasts_to
 from minitorch_ut.errors import DTypeError, ShapeError
 
 

@@ -22,10 +22,10 @@ from minitorch_ut.backends.dtypes import (
     as_dtype,
     promote,
 )
+from minitorch_ut.backends.views import ShapeLike, as_shape
 from minitorch_ut.core import dispatch, tracing
 from minitorch_ut.core.storage import Storage
 from minitorch_ut.core.tensor import DLPACK_DEVICE_TYPES, Tensor
-from minitorch_ut.backends.views import ShapeLike, as_shape
 from minitorch_ut.errors import ArgumentError, DeviceError, DTypeError, Error, ShapeError
 
 

@@ -3,11 +3,11 @@
 from typing import Any
 
 from minitorch_ut.backends.dtypes import BOOL, FLOAT32, FLOATS, DType
+from minitorch_ut.backends.views import broadcast_shapes
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.channels import channels_last, channels_second, lies_channels_last
 from minitorch_ut.core.ops.creation import as_operands, check_fits, result_dtype
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.backends.views import broadcast_shapes
 from minitorch_ut.errors import DTypeError
 
 COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}

@@ -5,11 +5,11 @@ from typing import Any
 
 from minitorch_ut.backends.composite.sums import RUN
 from minitorch_ut.backends.dtypes import arithmetic_dtype
+from minitorch_ut.backends.views import as_axis
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.checks import check_sizes
 from minitorch_ut.core.ops.creation import arange, as_floats, as_indices, as_tensors, zeros
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.backends.views import as_axis
 from minitorch_ut.errors import ShapeError
 
 # Up to this many rows, as in a batch of tokens, are added straight to their table.

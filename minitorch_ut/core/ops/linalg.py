@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
+from minitorch_ut.backends.views import broadcast_shapes
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.creation import as_floats
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.backends.views import broadcast_shapes
 from minitorch_ut.errors import ShapeError
 
 

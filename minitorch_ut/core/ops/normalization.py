@@ -61,6 +61,10 @@ def layer_norm_backward(
         residual_grad = as_matrix(as_gradient(op, residual_grad, x, x.shape))
     check_buffer(op, "weight_grad", weight_grad, x.shape[-1:])
     check_buffer(op, "bias_grad", bias_grad, x.shape[-1:])
+    if bias_grad is not None and bias_grad._storage is getattr(weight_grad, "_storage", None):
+        # One op must not update the same memory twice.
+        dispatch.run("accumulate_rows", bias_grad, grad, updates=[bias_grad])
+        bias_grad = None
     buffers = [weight_grad, bias_grad]
     dx: Tensor = dispatch.run(
         "layer_norm_backward",

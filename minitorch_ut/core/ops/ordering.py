@@ -3,13 +3,13 @@
 from typing import Any
 
 from minitorch_ut.backends.dtypes import BOOL, FLOATS, INT64
+from minitorch_ut.backends.views import as_axis, as_ints
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.checks import as_flag
 from minitorch_ut.core.ops.creation import arange, as_tensors, zeros_like
 from minitorch_ut.core.ops.indexing import take
 from minitorch_ut.core.ops.linalg import as_matrix
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.backends.views import as_axis, as_ints
 from minitorch_ut.errors import ArgumentError
 
 

@@ -19,13 +19,13 @@ from minitorch_ut.backends.dtypes import (
     arithmetic_dtype,
     as_dtype,
 )
+from minitorch_ut.backends.views import ShapeLike, as_ints, as_shape
 from minitorch_ut.core import dispatch, tracing
 from minitorch_ut.core.ops.checks import as_gradient, as_number
 from minitorch_ut.core.ops.creation import as_floats, check_fits
 from minitorch_ut.core.ops.dense import check_residual
 from minitorch_ut.core.ops.elementwise import minimum
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.backends.views import ShapeLike, as_ints, as_shape
 from minitorch_ut.errors import ArgumentError, DTypeError, OrderError
 
 LARGEST_BFLOAT16_BELOW_ONE = 1 - 2**-8

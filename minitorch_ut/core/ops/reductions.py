@@ -5,12 +5,12 @@ from typing import Any
 
 from minitorch_ut.backends.dtypes import FLOAT32, FLOATS, INT64, DType, arithmetic_dtype
 from minitorch_ut.backends.layout import Shape
+from minitorch_ut.backends.views import ShapeLike, as_axes, as_axis, as_shape, broadcasts_to
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.checks import as_flag
 from minitorch_ut.core.ops.creation import as_floats, as_tensors, widened
 from minitorch_ut.core.ops.elementwise import exp, isfinite, log, where
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.backends.views import ShapeLike, as_axes, as_axis, as_shape, broadcasts_to
 from minitorch_ut.errors import ShapeError
 
 Axes = ShapeLike | None

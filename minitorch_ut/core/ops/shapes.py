@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from minitorch_ut.backends.views import ShapeLike, as_axis, as_ints
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.creation import as_tensors, result_dtype
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.backends.views import ShapeLike, as_axis, as_ints
 from minitorch_ut.errors import ShapeError
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from minitorch_ut.backends.layout import Shape
 from minitorch_ut.backends.options import Window
+from minitorch_ut.backends.views import as_ints
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.channels import channels_last, channels_second
 from minitorch_ut.core.ops.checks import (
@@ -20,7 +21,6 @@ from minitorch_ut.core.ops.creation import as_floats
 from minitorch_ut.core.ops.dense import check_activation, output_backward
 from minitorch_ut.core.ops.linalg import as_matrix
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.backends.views import as_ints
 from minitorch_ut.errors import ArgumentError, ShapeError
 
 Pair = tuple[int, int]

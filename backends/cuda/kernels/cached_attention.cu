@@ -1,28 +1,5 @@
-// Rotary positions, and attention over a cache, on [batch, length, heads, head width].
+// Attention over a cache, on [batch, length, heads, head width].
 #include "common.cuh"
-
-// A thread turns PACK pairs. `pairs` counts all of them, and `start` may be absent.
-template <typename T, int PACK>
-__global__ void __launch_bounds__(BLOCK)
-    rotary(T* y, const T* x, const float* turns, const i64* start, i64 pairs, i64 length,
-           i64 all_heads, i64 turned_heads, i64 half, float direction) {
-  const i64 pair = global_thread() * PACK;
-  if (pair >= pairs) return;
-  const i64 row = pair / half, column = pair - row * half, at = 2 * row * half + column;
-  auto low = load<PACK>(x + at), high = load<PACK>(x + at + half);
-  if (row % all_heads < turned_heads) {
-    const i64 position = row / all_heads % length + (start != nullptr ? *start : 0);
-    const float* turn = turns + 2 * position * half + column;
-#pragma unroll
-    for (int i = 0; i < PACK; ++i) {
-      const float cosine = turn[i], sine = turn[half + i] * direction, a = low[i], b = high[i];
-      low.set(i, a * cosine - b * sine);
-      high.set(i, b * cosine + a * sine);
-    }
-  }
-  low.store(y + at);
-  high.store(y + at + half);
-}
 
 // A block for each token and query head. LANES threads read one key, PACK elements each, and the
 // block's teams of LANES share out the keys, each keeping a running softmax. New keys are read from

@@ -1,21 +1,5 @@
-// Sums of rows: a bias's gradient, and the gradients that a chain's blocks have each summed.
+// Adds up the gradients that the blocks of a chain have each summed.
 #include "chain.cuh"
-#include "columns.cuh"
-
-template <typename T, int PACK>
-__global__ void __launch_bounds__(BLOCK)
-    sum_rows(ColumnSums out, const T* __restrict__ x, i64 rows, i64 width) {
-  ColumnTile<PACK> tile;
-  if (tile.column() < width) {
-#pragma unroll 4
-    for (i64 row = tile.first_row(); row < rows; row += tile.row_step()) {
-      const auto values = load<PACK>(x + row * width + tile.column());
-#pragma unroll
-      for (int i = 0; i < PACK; ++i) tile.sums[i] += values[i];
-    }
-  }
-  tile.flush(out, width);
-}
 
 // A block takes WARP places of one Linear, gridDim.y being the Linears; its warps share the rows.
 __global__ void __launch_bounds__(BLOCK)
