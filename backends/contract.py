@@ -11,6 +11,7 @@ Rules for all ops, primitive or coarse:
 
 import os
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -70,6 +71,18 @@ class Primitives(ABC):
 
     def submit(self, arrays: list[Array]) -> None:  # noqa: B027
         """Start computing these, so that a lazy back end's pending work cannot pile up."""
+
+    def time(self, launch: Callable[[], None]) -> float:
+        """The seconds that the device spends on what `launch` gives it."""
+        self.synchronize()
+        started = time.perf_counter()
+        launch()
+        self.synchronize()
+        return time.perf_counter() - started
+
+    def disassemble(self, source: str) -> str:
+        """The SASS of a generated kernel."""
+        raise DeviceError(f"only a CUDA kernel has SASS, and this one is for {self.device}")
 
     def dropped_kernels(self) -> list[str]:
         """Why each kernel that failed its own check is not in use."""

@@ -26,6 +26,7 @@ from minitorch_ut.core.parameter import Buffer, Parameter
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import Error, GradientError
 from minitorch_ut.testing.debug import debug
+from minitorch_ut.testing.explanation import explain
 from minitorch_ut.testing.gradcheck import gradcheck
 from minitorch_ut.testing.inspection import inspect_kernel, inspect_linear, inspect_mlp
 from minitorch_ut.testing.profiler import profile
@@ -75,6 +76,7 @@ __all__ = [
     "debug",
     "deterministic",
     "enable_grad",
+    "explain",
     "from_dlpack",
     "fuse",
     "gradcheck",

@@ -59,6 +59,7 @@ PATTERNS = {
     ],
     "softmax.cu": ["softmax<T, float, 32>", "softmax<T, T, 256>", "softmax_backward<T, float, 32>"],
     "sorting.cu": [f"sort_step<{name}>" for name in ("float", "u8", "i64")],
+    "timing.cu": ["spin"],
 }
 
 

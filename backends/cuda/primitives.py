@@ -3,7 +3,7 @@
 import gc
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -32,6 +32,8 @@ MAX_STAGED_BYTES = 16 << 20
 WORTH_COLLECTING_BYTES = 128 << 20
 WORDS = {1: "u8", 2: "short", 4: "int", 8: "i64"}
 ROW_PADDING = 64
+# About a millisecond, in which the host queues the work that is to be timed.
+HEAD_START_CYCLES = 2_000_000
 # CuPy shares a sum this long among at least 16 threads.
 SHARED_RUN = 16 * RUN
 
@@ -88,6 +90,18 @@ class CupyBackend(StridedBackend):
         if what:
             self.write(self._fault, None, 0)
             raise out_of_range(self._fault_names[what - 1], value, count)
+
+    def time(self, launch: Callable[[], None]) -> float:
+        """By events, less the time between two events with nothing between them."""
+        events = [cupy.cuda.Event() for _ in range(3)]
+        self.launch("timing.spin", (), 1, (HEAD_START_CYCLES,), 1)
+        events[0].record()
+        events[1].record()
+        launch()
+        events[2].record()
+        events[2].synchronize()
+        idle, busy = (cupy.cuda.get_elapsed_time(*x) for x in itertools.pairwise(events))
+        return float(max(busy - idle, 0)) / 1e3
 
     def fault_arguments(self, what: str) -> tuple[Array, int]:
         """What a kernel needs to report a bad `what`."""

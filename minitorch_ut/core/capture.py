@@ -3,6 +3,7 @@
 import functools
 import random
 import threading
+import types
 import warnings
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from minitorch_ut.backends import get_backend
 from minitorch_ut.backends.composite import Backend
+from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.dtypes import FLOAT32, FLOAT64, DType
 from minitorch_ut.backends.settings import settings
 from minitorch_ut.core import calls, dispatch, modes, observers, tracing
@@ -34,7 +36,7 @@ from minitorch_ut.core.watching import (
     fingerprint,
     reporting_reads,
 )
-from minitorch_ut.errors import CaptureError, DeviceError, DTypeError
+from minitorch_ut.errors import ArgumentError, CaptureError, DeviceError, DTypeError
 
 # Graphs kept for one function; the least recently used goes first.
 MAX_GRAPHS = 8
@@ -77,9 +79,33 @@ def capture(*state: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
             with lock:
                 return graphs.call(args, kwargs)
 
+        vars(captured)["_graphs"] = graphs
         return captured
 
     return decorate
+
+
+def graph_of(function: Any, args: Any, kwargs: Any) -> tuple[Graph, list[Array]]:
+    """The graph that a captured function would replay for these arguments, and their arrays."""
+    if isinstance(function, types.MethodType):
+        function, args = function.__func__, (function.__self__, *args)
+    if not isinstance(graphs := getattr(function, "_graphs", None), GraphCache):
+        raise ArgumentError(f"expected a function that mt.capture has decorated, got {function!r}")
+    _, graph, live, backend = graphs.select(args, kwargs)
+    if graph is None:
+        raise CaptureError(
+            f"the captured function {graphs.name} has no graph for these arguments and the present "
+            "modes; call it with them first"
+        )
+    with dispatch.running_on(backend):
+        return graph, _arrays_of(backend, live)
+
+
+def _arrays_of(backend: Backend, live: list[Live]) -> list[Array]:
+    return [
+        backend.cast(dispatch.native(x), x.dtype) if isinstance(x, Tensor) else backend.upload(x)
+        for x in live
+    ]
 
 
 class Key(NamedTuple):
@@ -106,8 +132,7 @@ class GraphCache:
         self.changes: list[str] = []
         self.warned: set[str] = set()
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.call_count += 1
+    def select(self, args: Any, kwargs: Any) -> tuple[Key, Graph | None, list[Live], Backend]:
         if self.surveyed_at != Watched.changed_at:
             self._survey()
         live: list[Live] = []
@@ -115,13 +140,13 @@ class GraphCache:
         backend = self._backend(live)
         key = Key(described, (backend, modes.forced_saving(), *vars(settings).values()))
         graph = next((x for x in self.graphs if x.key == key and x.guards.hold()), None)
+        return key, graph, live, backend
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.call_count += 1
+        key, graph, live, backend = self.select(args, kwargs)
         with dispatch.running_on(backend):
-            arrays = [
-                backend.cast(dispatch.native(x), x.dtype)
-                if isinstance(x, Tensor)
-                else backend.upload(x)
-                for x in live
-            ]
+            arrays = _arrays_of(backend, live)
             if graph is not None and not observers.active():
                 if graph is not self.graphs[0]:
                     self.graphs.remove(graph)
@@ -133,7 +158,7 @@ class GraphCache:
         weak = [not isinstance(x, Tensor) or x._storage.weak for x in live]
         storages = [Storage(backend, *pair) for pair in zip(arrays, weak, strict=True)]
         trace, traced, returned = self._trace(key, backend, (args, kwargs), storages)
-        self.changes += self._differences(described, self._describe_all(args, kwargs, []))
+        self.changes += self._differences(key.arguments, self._describe_all(args, kwargs, []))
         if trace.executes:
             return returned
         with dispatch.running_on(backend):
