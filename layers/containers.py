@@ -11,7 +11,7 @@ from minitorch_ut.core.ops.checks import as_flag
 from minitorch_ut.core.ops.dense import check_residual
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, DTypeError, ShapeError
-from minitorch_ut.layers.dropout import Dropout
+from minitorch_ut.layers.dropout import Dropout, is_idle
 from minitorch_ut.layers.linear import Linear
 from minitorch_ut.layers.narrow import leading_chain
 from minitorch_ut.layers.plain import built_in, is_plain
@@ -59,7 +59,8 @@ class Sequential(Layer):
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         _check_options(self, options)
-        x, waiting, ran = inputs[0] if len(inputs) == 1 else inputs, self._children(), []
+        x, ran = inputs[0] if len(inputs) == 1 else inputs, []
+        waiting = [layer for layer in self._children() if not is_idle(layer)]
         while waiting:
             layer, count = _next_stage(waiting, x)
             x = layer(*_as_tuple(x), **_options_for(layer, options))

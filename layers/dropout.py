@@ -4,7 +4,7 @@ from minitorch_ut import ops
 from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.ops.checks import as_number
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.layers.plain import built_in
+from minitorch_ut.layers.plain import built_in, is_plain
 
 
 @built_in
@@ -27,3 +27,8 @@ class Dropout(Layer):
     def backward(self, grad: Tensor) -> Tensor:
         (saved,) = self.saved()
         return grad if saved is None else ops.dropout_backward(grad, saved)
+
+
+def is_idle(layer: Layer) -> bool:
+    """Whether it is a Dropout that drops nothing, and so need not be called."""
+    return isinstance(layer, Dropout) and layer._is_identity and is_plain(layer, Dropout)

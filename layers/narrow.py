@@ -11,7 +11,7 @@ from minitorch_ut.core.ops.linalg import as_matrix
 from minitorch_ut.core.parameter import grad_buffer
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.layers.activations import Activation
-from minitorch_ut.layers.dropout import Dropout
+from minitorch_ut.layers.dropout import is_idle
 from minitorch_ut.layers.linear import Linear
 from minitorch_ut.layers.plain import is_plain
 
@@ -75,7 +75,7 @@ def _join(layer: Layer, linears: list[Linear], links: list[Link], x: Tensor) -> 
         links[-1] = links[-1]._replace(activation=layer._kind)
         return True
     if not is_plain(layer, Linear):
-        return is_plain(layer, Dropout) and layer._is_identity
+        return is_idle(layer)
     width, weight, bias = links[-1].outputs if links else x.shape[-1], layer.weight, layer.bias
     if (weight.shape[:-1], weight.dtype, weight.device) != ((width,), x.dtype, x.device):
         return False

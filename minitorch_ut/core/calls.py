@@ -4,11 +4,8 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from minitorch_ut.backends.composite import Backend
-from minitorch_ut.backends.dtypes import DType
-from minitorch_ut.backends.layout import Shape
 from minitorch_ut.core import tracing
 from minitorch_ut.core.members import members_of
 from minitorch_ut.core.storage import NO_ORIGIN, Origin, tick
@@ -23,20 +20,15 @@ PILE_UP = 256
 _NESTING = (tuple, list, dict)
 
 
-class Spec(NamedTuple):
+class Spec:
     """What a gradient must match, without keeping the tensor alive."""
 
-    shape: Shape
-    dtype: DType
-    backend: Backend
-    origin: Origin
+    __slots__ = ("backend", "dtype", "origin", "shape")
 
-    @staticmethod
-    def of(x: Any) -> "Spec | None":
-        if not isinstance(x, Tensor):
-            return None
+    def __init__(self, x: Tensor) -> None:
         storage = x._storage
-        return Spec(x._layout.shape, storage.dtype, storage.backend, storage.origin)
+        self.shape, self.dtype = x._layout.shape, storage.dtype
+        self.backend, self.origin = storage.backend, storage.origin
 
 
 class Call:
@@ -52,8 +44,8 @@ class Call:
         # The layer of the outermost call around this one, and when that call started.
         self.root: weakref.ref[Layer] = self.layer if parent is None else parent.root
         self.root_started_at: int = self.started_at if parent is None else parent.root_started_at
-        self.inputs = [Spec.of(x) for x in inputs]
-        self.outputs: list[Spec | None] = []
+        self.inputs = [None if x is None else Spec(x) for x in inputs]
+        self.outputs: list[Spec] = []
         self.saves: list[tuple[int, tuple[Any, ...]]] = []
         self.children: list[Call] = []
         if parent is not None:
@@ -66,7 +58,8 @@ class Call:
                 storage.is_gradient = False
                 if storage.origin.called_at < self.started_at:
                     storage.origin = self.origin
-        self.outputs, self.finished_at = [Spec.of(x) for x in outputs], tick()
+            self.outputs.append(Spec(output))
+        self.finished_at = tick()
 
     def push(self, values: tuple[Any, ...]) -> None:
         self.saves.append((tick(), values))
@@ -99,7 +92,7 @@ class Call:
         known = [
             output.origin.called_at <= grad._storage.origin.called_at
             for grad, output in zip(grads, self.outputs, strict=False)
-            if isinstance(grad, Tensor) and grad._storage.is_gradient and output is not None
+            if isinstance(grad, Tensor) and grad._storage.is_gradient
         ]
         return not known or any(known)
 
@@ -149,9 +142,10 @@ class CallStack:
         That is the latest that the gradients can belong to, among the calls made within `parent`,
         or else on this thread, or else anywhere.
         """
-        calls, thread = self.calls[::-1], threading.get_ident()
+        calls = self.calls[::-1]
         if len(calls) == 1:
             return calls[0]
+        thread = threading.get_ident()
         scopes: list[Callable[[Call], bool]] = [lambda call: call.thread == thread, lambda _: True]
         if parent is not None:
             scopes.insert(0, lambda call: call.root_started_at == parent.root_started_at)

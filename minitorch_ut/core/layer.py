@@ -9,7 +9,7 @@ import numpy as np
 
 from minitorch_ut.backends.dtypes import FLOAT64, FLOATS
 from minitorch_ut.core import interruptions, modes, observers, tracing
-from minitorch_ut.core.calls import Call, CallStack, tensors_in
+from minitorch_ut.core.calls import Call, CallStack, Spec, tensors_in
 from minitorch_ut.core.frames import Frame, innermost, path_of
 from minitorch_ut.core.members import placement_of
 from minitorch_ut.core.module import Module
@@ -128,7 +128,7 @@ def zeros_for_none(layer: Layer, grads: tuple[Any, ...]) -> tuple[Any, ...]:
     outputs = layer.__calls__.choose(grads, None if parent is None else parent.call).outputs
     return tuple(
         creation.zeros(x.shape, x.dtype, x.backend.device)
-        if grad is None and x is not None and x.dtype in FLOATS
+        if grad is None and x.dtype in FLOATS
         else grad
         for grad, x in zip(grads, outputs, strict=True)
     )
@@ -179,7 +179,7 @@ def _checked(method: Method, name: str) -> Method:
     @functools.wraps(method)
     def checked(self: Layer, *tensors: Any, **options: Any) -> Any:
         # Not `method`: a notebook's reloading changes the attribute, and cannot change a closure.
-        frame, body = innermost.get(), vars(checked)["__wrapped__"]
+        frame, body = innermost.get(), attributes["__wrapped__"]
         if frame is not None and frame.layer is self:
             outermost = getattr(getattr(self, name), "__func__", None)
             if getattr(outermost, "__wrapped__", None) is not body:
@@ -187,7 +187,8 @@ def _checked(method: Method, name: str) -> Method:
                 return body(self, *tensors, **options)
         return run(self, body, tensors, options)
 
-    vars(checked)["__checked__"] = True
+    attributes = vars(checked)
+    attributes["__checked__"] = True
     return checked
 
 
@@ -197,7 +198,8 @@ def _run_forward(layer: Layer, method: Method, inputs: Any, options: dict[str, A
     token = innermost.set(frame)
     try:
         inputs = tuple([as_input(layer, x) for x in inputs])
-        options = {name: _as_option(layer, value) for name, value in options.items()}
+        if options:
+            options = {name: _as_option(layer, value) for name, value in options.items()}
         saving = modes.forced_saving()
         if saving is None:
             saving = layer.training if parent is None else parent.call is not None
@@ -211,9 +213,10 @@ def _run_forward(layer: Layer, method: Method, inputs: Any, options: dict[str, A
         outputs = observers.run(frame, method, inputs, options)
         _check_unwritten(inputs, started_at, "forward wrote to its input")
         listed = outputs if isinstance(outputs, tuple) else (outputs,)
-        if not all(isinstance(x, Tensor) for x in listed):
-            kinds = ", ".join(type(x).__name__ for x in listed)
-            raise DTypeError(f"forward must return a tensor or a tuple of tensors, got {kinds}")
+        for output in listed:
+            if not isinstance(output, Tensor):
+                kinds = ", ".join(type(x).__name__ for x in listed)
+                raise DTypeError(f"forward must return a tensor or a tuple of tensors, got {kinds}")
         if frame.call is not None:
             frame.call.finish(listed)
         return outputs
@@ -316,9 +319,11 @@ def _as_gradients(grads: tuple[Any, ...], call: Call) -> list[Tensor | None]:
         raise ShapeError(
             f"backward takes one gradient for each output, {len(call.outputs)}; got {len(grads)}"
         )
+    if len(grads) == 1 and _matches(grads[0], call.outputs[0]):
+        return [grads[0]]
     checked: list[Tensor | None] = []
     for grad, output in zip(grads, call.outputs, strict=True):
-        if output is None or output.dtype not in FLOATS:
+        if output.dtype not in FLOATS:
             checked.append(None)
             continue
         if grad is None or isinstance(grad, tuple):
@@ -337,8 +342,27 @@ def _as_gradients(grads: tuple[Any, ...], call: Call) -> list[Tensor | None]:
     return checked
 
 
+def _matches(grad: Any, spec: Spec) -> bool:
+    """Whether it is just the gradient that `spec` asks for: the usual case, with nothing to do."""
+    if not isinstance(grad, Tensor):
+        return False
+    storage = grad._storage
+    return (
+        grad._layout.shape == spec.shape
+        and storage.dtype is spec.dtype
+        and storage.backend is spec.backend
+        and spec.dtype in FLOATS
+        and not storage.weak
+    )
+
+
 def _input_gradients(results: Any, call: Call) -> Any:
     """What `backward` returned, checked against the inputs."""
+    only = results[0] if type(results) is tuple and len(results) == 1 else results
+    if len(call.inputs) == 1 and (spec := call.inputs[0]) and _matches(only, spec):
+        if only._storage.serial > call.origin.backward_at:
+            only._storage.origin, only._storage.is_gradient = spec.origin, True
+        return only
     wanted = [spec if spec is not None and spec.dtype in FLOATS else None for spec in call.inputs]
     grads = list(results) if isinstance(results, tuple | list) else [results]
     if results is None and not any(wanted):
