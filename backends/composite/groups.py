@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from minitorch_ut.backends.composite.base import Copies
 from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.dtypes import FLOAT32
 from minitorch_ut.backends.group import Group
+from minitorch_ut.backends.layout import Layout
 
 
 class GroupOps(Copies):
@@ -32,3 +34,18 @@ class GroupOps(Copies):
     def accumulates_columns(self, height: int, width: int) -> bool:
         """Whether to add such column sums straight to their total, in no fixed order."""
         return False
+
+    def takes_epilogue(self, a: Layout, b: Layout, group: Group) -> bool:
+        """Whether one kernel for `matmul_group` of such bfloat16 matrices is quicker than two."""
+        return False
+
+    def matmul_group(self, a: Array, b: Array, group: Group, arrays: list[Array]) -> None:
+        """Runs `group` with the packed float32 product `a @ b` in the place of `arrays[0]`."""
+        self.group(group, [self.cast(self.matmul(a, b, FLOAT32), FLOAT32), *arrays[1:]])
+
+    def prepare_epilogues(self, epilogues: Sequence[tuple[Layout, Layout, Group]]) -> None:
+        """Compiles ahead of use. Each is the arguments for which `takes_epilogue` was true."""
+
+    def epilogue_source(self, a: Layout, b: Layout, group: Group) -> str:
+        """The text that the kernel of `matmul_group` is compiled from."""
+        return self.group_source(group)

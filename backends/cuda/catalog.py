@@ -39,11 +39,6 @@ PATTERNS = {
         for name in ("attention", "query_gradients", "key_gradients")
         for drops in (0, 1)
     ],
-    "hopper_dense.cu": [
-        f"{name}<{kind}>"
-        for name in ("linear_activation", "linear_activation_backward")
-        for kind in ("gelu, 2", "relu, 1")
-    ],
     "losses.cu": [
         "count_targets<int>",
         "cross_entropy<T, P, 1024, int, 0>",

@@ -39,7 +39,12 @@ def tensor_map(x: Array) -> Any:
 
 def struct_of_maps(arrays: Sequence[Array], other_fields: bytes) -> Any:
     """A kernel's argument: a struct that starts with tensor maps."""
-    maps = b"".join([tensor_map(x).tobytes() for x in arrays])
+    return struct_of_places([(address(x), x.shape, x.strides) for x in arrays], other_fields)
+
+
+def struct_of_places(places: Sequence[tuple[int, Shape, Shape]], other_fields: bytes) -> Any:
+    """The same, from each array's address, shape and strides in bytes."""
+    maps = b"".join([_encode(*place).tobytes() for place in places])
     whole = maps + other_fields + bytes(-len(other_fields) % MAP_ALIGNMENT)
     return np.frombuffer(whole, f"V{len(whole)}")
 

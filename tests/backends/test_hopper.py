@@ -1,13 +1,11 @@
 """The kernels that only Hopper runs, against their composite twins, at sizes that reach them."""
 
-import numpy as np
 import pytest
 
 import minitorch_ut as mt
 from minitorch_ut import ops
 from minitorch_ut.backends import get_backend
 from minitorch_ut.backends.options import AttentionOptions
-from minitorch_ut.core import dispatch
 from tests.backends.test_fused_ops import (
     KINDS,
     Maker,
@@ -29,13 +27,18 @@ def launched(cuda, monkeypatch):
     backend, names = get_backend(cuda), []
     if backend.capability != 90:
         pytest.skip("needs sm_90")
-    launch = type(backend.launch).__call__
+    launch, generated = type(backend.launch).__call__, backend.launch.generated
 
     def noting(self, kernel, *args, **options):
         names.append(kernel)
         launch(self, kernel, *args, **options)
 
+    def noting_generated(source, name, *args):
+        names.append(name)
+        return generated(source, name, *args)
+
     monkeypatch.setattr(type(backend.launch), "__call__", noting)
+    monkeypatch.setattr(backend.launch, "generated", noting_generated)
     return names
 
 
@@ -51,22 +54,10 @@ def test_linear_with_its_activation(cuda, launched, sizes, kind, extras, replace
         # A view, so that its rows do not follow each other.
         x = (make.values(rows, inputs + 8) / inputs**0.5)[:, 8:]
         weight, bias = make.values(inputs, outputs), make.values(outputs) if extras else None
-        total = make.buffer(outputs) if extras else None
-        backward = (
-            x,
-            make.values(outputs, inputs).T,
-            make.values(rows, outputs),
-            kind,
-            extras,
-            total,
-        )
-        return [
-            *run_op("linear", (x, weight, bias, kind, None), []),
-            *run_op("matmul_and_activation_backward", backward, [total]),
-        ]
+        return run_op("linear", (x, weight, bias, kind, None), [])
 
     fused = run()
-    assert sum(name.startswith("hopper_dense") for name in launched) == 2
+    assert launched.count("matmul_group") == 1
     unfuse(replace_op, get_backend(cuda))
     assert_all_close(fused, run(), "bfloat16")
 
@@ -74,7 +65,7 @@ def test_linear_with_its_activation(cuda, launched, sizes, kind, extras, replace
 @pytest.mark.parametrize("kind", KINDS)
 def test_activations_of_huge_values(cuda, launched, kind):
     assert_epilogues_take_huge_values(cuda, "bfloat16", kind, 4500, 528)
-    assert sum(name.startswith("hopper_dense") for name in launched) == 2
+    assert "matmul_group" in launched
 
 
 @pytest.mark.parametrize(
@@ -117,13 +108,5 @@ def test_a_linear_that_widens(cuda, launched, bias):
     make = Maker(cuda, "bfloat16", False)
     x, weight, biases = make.values(4500, 200), make.values(200, 520), make.values(520) * bias
     y, _ = ops.linear(x, weight, biases if bias else None)
-    assert "hopper_dense.linear_activation" in launched
+    assert "matmul_group" in launched
     assert_close(y, x.numpy() @ weight.numpy() + biases.numpy(), "bfloat16")
-
-
-def test_a_large_activation_is_computed_again_not_kept(cuda, launched):
-    x, weight = ops.randn((32768, 16), "bfloat16", cuda), ops.randn((16, 1024), "bfloat16", cuda)
-    hidden, first = ops.linear(x, weight, activation="gelu")
-    _, second = ops.linear(hidden, weight.T)
-    assert second.x._storage is first.activated._storage
-    assert np.array_equal(dispatch.run("activation", second.x, "gelu").numpy(), hidden.numpy())

@@ -1,30 +1,38 @@
-"""Large Linears with their activation in the same kernel, by kernels/hopper_dense.cu."""
+"""Large matmuls with a group as their epilogue, by kernels/hopper_dense.cuh."""
 
-import struct
-from typing import Any
+from collections.abc import Sequence
 
 from minitorch_ut.backends.composite import Arrays
 from minitorch_ut.backends.contract import Array
-from minitorch_ut.backends.cuda.chains import activation_name
-from minitorch_ut.backends.cuda.fused.base import can_add_into
-from minitorch_ut.backends.cuda.fused.dense import DenseOps
-from minitorch_ut.backends.cuda.launch import blocks_for
-from minitorch_ut.backends.cuda.tensor_maps import (
-    BOX_BYTES,
-    GROUP,
-    has_aligned_rows,
-    struct_of_maps,
+from minitorch_ut.backends.cuda.epilogue_source import KERNEL
+from minitorch_ut.backends.cuda.epilogues import (
+    Epilogue,
+    epilogue_of,
+    keeps_input,
+    linear_group,
+    matmul_of,
 )
-from minitorch_ut.backends.dtypes import BFLOAT16
+from minitorch_ut.backends.cuda.fused.dense import DenseOps
+from minitorch_ut.backends.cuda.launch import address
+from minitorch_ut.backends.cuda.tensor_maps import BOX_BYTES, GROUP, struct_of_places
+from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32
+from minitorch_ut.backends.group import Group
+from minitorch_ut.backends.layout import Layout
 from minitorch_ut.backends.options import known_activation
-from minitorch_ut.backends.settings import settings
+from minitorch_ut.errors import DeviceError
 
-# As in the kernels.
-PATCH, PAIR, SHARED_BYTES = 128, 2, 28 * BOX_BYTES + 1024
-# An activation this large is worth the time that backward's kernel takes to store it again.
-RECOMPUTED_BYTES = 64 << 20
-# With no activation, it beats cuBLASLt only from this many outputs for each input.
-MIN_WIDENING = 2
+# As in the kernel: three warpgroups, and `Shared`.
+THREADS, SHARED_BYTES = 3 * GROUP, 28 * BOX_BYTES + 1024
+
+
+def _layout(x: Array) -> Layout:
+    return Layout(x.shape, tuple([stride // x.itemsize for stride in x.strides]))
+
+
+def _fitted(a: Layout, b: Layout, group: Group) -> Epilogue:
+    if (epilogue := epilogue_of(a, b, group)) is None:
+        raise DeviceError(f"this group cannot be the epilogue of {a.shape} @ {b.shape}")
+    return epilogue
 
 
 class HopperDenseOps(DenseOps):
@@ -37,56 +45,62 @@ class HopperDenseOps(DenseOps):
         residual: Array | None,
     ) -> Arrays:
         """float32, bfloat16"""
-        widens = residual is None and weight.shape[1] >= MIN_WIDENING * len(weight)
-        if not ((activation or widens) and self._suits_patches(x, weight, weight.shape[1])):
-            return super().linear(x, weight, bias, activation, residual)
-        y, bias = self.empty((len(x), weight.shape[1]), BFLOAT16), self.pack_aligned(bias)
-        kept = None if activation in (None, "relu") else self.empty(y.shape, BFLOAT16)
-        self._launch_patches("linear_activation", activation, (x, weight, y, kept, None), bias)
-        return y, kept
+        if residual is None and self._beats_cublas(x, weight, activation):
+            shape = len(x), weight.shape[1]
+            y = self.empty(shape, BFLOAT16)
+            kept = self.empty(shape, BFLOAT16) if keeps_input(activation) else None
+            arrays = [z for z in (y, kept, self.pack_aligned(bias)) if z is not None]
+            kind = None if activation is None else known_activation(activation)
+            group = linear_group(*shape, bias is not None, kind)
+            if self._try_epilogue(x, weight, group, [None, *arrays]):
+                return y, kept
+        return super().linear(x, weight, bias, activation, residual)
 
-    def matmul_and_activation_backward(
-        self, a: Array, b: Array, x: Array, kind: str, recomputes: bool, bias_grad: Array | None
-    ) -> Arrays:
-        """large bfloat16, on sm_90"""
-        adds = bias_grad is None or (can_add_into(bias_grad) and not settings.deterministic)
-        if not (adds and self._suits_patches(a, b.T, x.shape[1]) and has_aligned_rows(x)):
-            return super().matmul_and_activation_backward(a, b, x, kind, recomputes, bias_grad)
-        dx = self.empty(x.shape, BFLOAT16)
-        y = self.empty(x.shape, BFLOAT16) if recomputes else None
-        self._launch_patches("linear_activation_backward", kind, (a, b.T, dx, y, x), bias_grad)
-        return dx, y, None
+    def suits_hopper(self, a: Layout, b: Layout) -> bool:
+        """Whether this bfloat16 product is worth the kernel, given an epilogue to fuse."""
+        matmul = matmul_of(a, b) if self.capability == 90 else None
+        return matmul is not None and matmul.is_worthwhile(self.processors)
 
-    def recomputes_activation(self, y: Array) -> bool:
-        return bool(self.capability == 90 and y.dtype == BFLOAT16 and y.nbytes >= RECOMPUTED_BYTES)
+    def takes_epilogue(self, a: Layout, b: Layout, group: Group) -> bool:
+        return self.suits_hopper(a, b) and epilogue_of(a, b, group) is not None
 
-    def _suits_patches(self, rows: Array, weights: Array, width: int) -> bool:
-        """With fewer patches than multiprocessors, cuBLASLt's smaller ones are quicker."""
-        return bool(
-            self.capability == 90
-            and len(rows) * width >= self.processors * PATCH * PATCH
-            and rows.dtype == BFLOAT16
-            and rows.size
-            and len(rows) < 2**30
-            and width >= PATCH
-            and width % 8 == 0
-            and has_aligned_rows(rows)
-            and has_aligned_rows(weights)
-        )
+    def matmul_group(self, a: Array, b: Array, group: Group, arrays: list[Array]) -> None:
+        if not self._try_epilogue(a, b, group, arrays):
+            super().matmul_group(a, b, group, arrays)
 
-    def _launch_patches(
-        self, name: str, kind: str | None, arrays: tuple[Any, ...], bias: Array | None
-    ) -> None:
-        """`arrays` are those of `Product`. The last two may be absent."""
-        rows, _, result, extra, _ = arrays
-        sizes = struct.pack("=3i", *rows.shape, result.shape[1])
-        product = struct_of_maps([result if x is None else x for x in arrays], sizes)
-        pairs = blocks_for(len(rows), PAIR * PATCH) * blocks_for(result.shape[1], PATCH)
-        grid = PAIR * min(pairs, self.processors // PAIR)
-        template = (
-            activation_name(None if kind is None else known_activation(kind)),
-            1 if extra is None else 2,
-        )
-        self.launch(
-            f"hopper_dense.{name}", template, grid, (product, bias), 3 * GROUP, SHARED_BYTES
-        )
+    def prepare_epilogues(self, epilogues: Sequence[tuple[Layout, Layout, Group]]) -> None:
+        self.launch.prepare([(_fitted(*x).source, KERNEL) for x in epilogues])
+
+    def epilogue_source(self, a: Layout, b: Layout, group: Group) -> str:
+        return _fitted(a, b, group).source
+
+    def _beats_cublas(self, a: Array, b: Array, activation: str | None) -> bool:
+        matmul = matmul_of(_layout(a), _layout(b)) if self._multiplies(a, b) else None
+        if matmul is None or not matmul.is_worthwhile(self.processors):
+            return False
+        return activation is not None or matmul.widens
+
+    def _multiplies(self, a: Array, b: Array) -> bool:
+        return bool(self.capability == 90 and a.dtype == b.dtype == BFLOAT16)
+
+    def _try_epilogue(self, a: Array, b: Array, group: Group, arrays: list[Array]) -> bool:
+        """Launches the kernel, unless it cannot take these arrays."""
+        epilogue = epilogue_of(_layout(a), _layout(b), group) if self._multiplies(a, b) else None
+        if epilogue is None:
+            return False
+        step = -1 if epilogue.matmul.transposed else 1
+        factors = [(address(x), x.shape[::i], x.strides[::i]) for x, i in ((a, 1), (b, step))]
+        tile_sums = [self.full(epilogue.tile_sums_shape, 0, FLOAT32) for _ in epilogue.partials]
+        addresses = [address(x) for x in (*arrays, *tile_sums)]
+        if not epilogue.can_run_at(factors, addresses):
+            return False
+        problem = struct_of_places(factors + epilogue.places(addresses), epilogue.fields(addresses))
+        kernel = self.launch.generated(epilogue.source, KERNEL, SHARED_BYTES)
+        self.launch.run(kernel, epilogue.blocks(self.processors), [problem], THREADS, SHARED_BYTES)
+        for (array, _, offset), sums in zip(epilogue.partials, tile_sums, strict=True):
+            # Every row is dealt to the first set, and added in a fixed order.
+            layout = Layout((group.partials, group.width), (group.width, 1), offset)
+            sets = arrays[array or 0]
+            self.write(sets, layout, 0)
+            self.sum_rows(self.view(sets, layout)[0], sums, in_one_block=True)
+        return True

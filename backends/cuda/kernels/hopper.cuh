@@ -26,6 +26,21 @@ __device__ inline void sync_group() {
   }
 }
 
+__device__ inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// A whole warpgroup gives up registers of each thread, so that another can take them.
+template <int COUNT>
+__device__ inline void lower_registers_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+__device__ inline void raise_registers_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
 // A round ends when `count` threads have arrived, and so have the bytes that they announced.
 struct Barrier {
   u64 state;
@@ -107,6 +122,16 @@ struct alignas(1024) Box {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(tile.pairs[0]),
                  "r"(tile.pairs[1]), "r"(tile.pairs[2]), "r"(tile.pairs[3]), "r"(lane_address(part))
                  : "memory");
+  }
+
+  // Each warp zeroes its own rows, from row `first` of the box on.
+  __device__ void clear_rows_from(int first) {
+    const int top = warp_in_group() * SIDE;
+    __syncwarp();
+#pragma unroll 1
+    for (int row = max(first, top); row < top + SIDE; ++row) {
+      Pack<bf16, 2>{}.store(&values[row][threadIdx.x % WARP * 2]);
+    }
   }
 
   // Adds the sums of its first `columns` columns to `totals`. A warp takes 16 of them.

@@ -1,0 +1,338 @@
+"""Fits a group to the end of the matmul in kernels/hopper_dense.cuh. It needs no GPU.
+
+Array 0 of such a group stands for the product. The group's loop is split again into the rows and
+columns of a matrix, and each access must then be a matrix, a vector or a single value.
+"""
+
+import functools
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from minitorch_ut.backends.cuda.epilogue_source import Operand, Role, write_epilogue
+from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, arithmetic_dtype
+from minitorch_ut.backends.group import Access, Group, Node, Store
+from minitorch_ut.backends.layout import Layout, Shape, merge_axes
+
+# As in the kernel.
+TILE_SIDE, BOX, CLUSTER = 128, 64, 2
+# TMA needs rows that start at multiples of 16 bytes, which is this many bfloat16.
+ALIGNMENT = 8
+# A buffer holds two boxes, and later rounds of stores wait in registers.
+MAX_LOADS, MAX_STORES = 2, 4
+# What the accumulators leave for per-column vectors, and for the values that a formula holds.
+VECTOR_REGISTERS, MAX_LIVE_VALUES = 32, 8
+# For each point. Up to the first count a subtile may be two boxes wide, and past the second the
+# unrolled epilogue outgrows the instruction cache.
+LIGHT_INSTRUCTIONS, MAX_INSTRUCTIONS = 32, 128
+# Roughly, where it is not one. Those of "activation" are by its kind.
+INSTRUCTIONS = {
+    **dict.fromkeys(("constant", "number"), 0),
+    **dict.fromkeys(("index", "maximum", "minimum", "absolute", "sign"), 3),
+    **dict.fromkeys(("exp", "gelu"), 8),
+    **dict.fromkeys(("divide", "sqrt", "tanh", "random_bits"), 16),
+    **dict.fromkeys(("sigmoid", "silu"), 20),
+    **dict.fromkeys(("log", "log1p", "erf", "gelu_exact"), 28),
+    **dict.fromkeys(("power", "sin", "cos", "floor_divide", "remainder"), 100),
+}
+# cuBLASLt's main loop is the quicker, unless there are this many outputs for each input.
+MIN_WIDENING = 2
+# Up to this inner length, it gains less than a separate kernel loses in reading the product back.
+MAX_NARROWING_INNER = 2048
+
+# A matrix's address, shape and strides in bytes.
+Place = tuple[int, Shape, Shape]
+
+
+class Matmul(NamedTuple):
+    """Of [height, inner] by [inner, width]. `transposed` is whether the second is column-major."""
+
+    height: int
+    inner: int
+    width: int
+    transposed: bool
+
+    @property
+    def widens(self) -> bool:
+        return self.width >= MIN_WIDENING * self.inner
+
+    def is_worthwhile(self, processors: int) -> bool:
+        """With fewer tiles than multiprocessors, cuBLASLt's smaller ones are quicker."""
+        fills = self.height * self.width >= processors * TILE_SIDE * TILE_SIDE
+        return fills and (self.widens or self.inner <= MAX_NARROWING_INNER)
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """A group that fits a matmul, with what its kernel is launched with."""
+
+    matmul: Matmul
+    group: Group
+    # Of the group's matrices: the product's, or half of it if the epilogue is gated.
+    width: int
+    # These accesses have two strides. TMA moves the first two kinds.
+    loads: tuple[Access, ...]
+    stores: tuple[Access, ...]
+    # For each store, where its columns' sums are added, with a stride for each row of tiles.
+    totals: tuple[Access | None, ...]
+    # The group's "sum" stores. For each, the kernel takes one more array after the group's own:
+    # float32 zeros of `tile_sums_shape`.
+    partials: tuple[Access, ...]
+    # Those with a field in the epilogue's struct, in order.
+    operands: tuple[Operand, ...]
+    source: str
+
+    @property
+    def tile_sums_shape(self) -> Shape:
+        return -(-self.matmul.height // TILE_SIDE), self.width
+
+    def blocks(self, processors: int) -> int:
+        down = -(-self.matmul.height // (CLUSTER * TILE_SIDE))
+        return CLUSTER * min(down * -(-self.matmul.width // TILE_SIDE), processors // CLUSTER)
+
+    def places(self, addresses: Sequence[int]) -> list[Place]:
+        """Of the matrices that are loaded and then of those stored, given each array's address."""
+        shape, size = (self.matmul.height, self.width), BFLOAT16.itemsize
+        return [
+            (self._address(x, addresses), shape, (x.strides[0] * size, size))
+            for x in self.loads + self.stores
+        ]
+
+    def fields(self, addresses: Sequence[int]) -> bytes:
+        """What follows the tensor maps in the kernel's `Problem`."""
+        parts = [
+            struct.pack("=2q", *((self._address(x, addresses), x.strides[0]) if x else (0, 0)))
+            for x in self.totals
+        ]
+        parts.append(struct.pack("=3i4x", self.matmul.height, self.matmul.inner, self.width))
+        for role, position, access in self.operands:
+            if access is None:
+                node = self.group.nodes[position]
+                with np.errstate(over="ignore"):
+                    number = np.array(self.group.numbers[node.detail], arithmetic_dtype(node.dtype))
+                parts.append(number.tobytes().ljust(8, b"\0"))
+                continue
+            start = access.offset if role == Role.INDEX else self._address(access, addresses)
+            parts.append(struct.pack("=q", start))
+            if role in (Role.INDEX, Role.PER_ROW):
+                parts.append(struct.pack("=q", access.strides[0]))
+        # An empty struct takes room too.
+        return b"".join(parts if self.operands else [*parts, bytes(8)])
+
+    def can_run_at(self, factors: Sequence[Place], addresses: Sequence[int]) -> bool:
+        """Whether all is aligned, and no tile overwrites a factor that another has yet to read."""
+        places = self.places(addresses)
+        vectors = [x.access for x in self.operands if x.role == Role.PER_COLUMN and x.access]
+        return (
+            all(start % (ALIGNMENT * BFLOAT16.itemsize) == 0 for start, _, _ in (*factors, *places))
+            and all(self._address(x, addresses) % (2 * self._itemsize(x)) == 0 for x in vectors)
+            and not any(_overlap(x, y) for x in factors for y in places[len(self.loads) :])
+        )
+
+    def _itemsize(self, access: Access) -> int:
+        dtypes = self.group.dtypes + (FLOAT32,) * len(self.partials)
+        return int(dtypes[access.array or 0].itemsize)
+
+    def _address(self, access: Access, addresses: Sequence[int]) -> int:
+        return addresses[access.array or 0] + access.offset * self._itemsize(access)
+
+
+def _overlap(*places: Place) -> bool:
+    ends = [start + (rows - 1) * pitch + n * size for start, (rows, n), (pitch, size) in places]
+    return max(start for start, _, _ in places) < min(ends)
+
+
+def _has_aligned_rows(width: int, strides: Shape, offset: int) -> bool:
+    pitch, step = strides
+    return step == 1 and pitch >= width and pitch % ALIGNMENT == offset % ALIGNMENT == 0
+
+
+def matmul_of(a: Layout, b: Layout) -> Matmul | None:
+    """`a @ b`, if the kernel can multiply matrices that lie so."""
+    (height, inner), width = a.shape, b.shape[1]
+    transposed = b.strides[1] != 1
+    length, strides = (inner, b.strides[::-1]) if transposed else (width, b.strides)
+    fits = (
+        all(BOX <= x < 2**30 for x in (height, width // 2))
+        and 0 < inner < 2**30
+        and width % ALIGNMENT == 0
+        and _has_aligned_rows(inner, a.strides, a.offset)
+        and _has_aligned_rows(length, strides, b.offset)
+    )
+    return Matmul(height, inner, width, transposed) if fits else None
+
+
+def epilogue_of(a: Layout, b: Layout, group: Group) -> Epilogue | None:
+    """`group` as the epilogue of `a @ b`, if it fits."""
+    if (matmul := matmul_of(a, b)) is None:
+        return None
+    if matmul not in group.plans:
+        try:
+            group.plans[matmul] = _fit(matmul, group)
+        except _MisfitError:
+            group.plans[matmul] = None
+    epilogue: Epilogue | None = group.plans[matmul]
+    return epilogue
+
+
+@functools.lru_cache(maxsize=256)
+def linear_group(height: int, width: int, has_bias: bool, activation: str | None) -> Group:
+    """Its arrays are the product, the result, the activation's input if kept, and any bias."""
+    outputs = 1 + keeps_input(activation)
+    accesses = [Access(i, (width, 1)) for i in range(1 + outputs)]
+    nodes = [Node("load", FLOAT32, detail=0)]
+    if has_bias:
+        nodes += [Node("load", BFLOAT16, detail=len(accesses)), Node("add", FLOAT32, (0, 1))]
+        accesses.append(Access(len(accesses), (0, 1)))
+    if activation is not None:
+        nodes.append(Node("copy", BFLOAT16, (len(nodes) - 1,)))
+        nodes.append(Node("activation", BFLOAT16, (len(nodes) - 1,), activation))
+    stores = tuple(Store(len(nodes) - 1 - i, 1 + i) for i in range(outputs))
+    dtypes = FLOAT32, *[BFLOAT16] * (len(accesses) - 1)
+    return Group((height,), (width,), dtypes, tuple(accesses), tuple(nodes), stores)
+
+
+def keeps_input(activation: str | None) -> bool:
+    """ReLU's backward needs only its output."""
+    return activation not in (None, "relu")
+
+
+class _MisfitError(Exception):
+    pass
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _MisfitError
+
+
+def _fit(matmul: Matmul, group: Group) -> Epilogue:
+    width, rest = divmod(group.height * group.width, matmul.height)
+    gated = 2 * width == matmul.width
+    _require(rest == 0 and (gated or width == matmul.width) and width % ALIGNMENT == 0)
+    _require(not group.reduces_rows() and (group.width == width or not group.reduces_columns()))
+    _require(_instructions(group) <= MAX_INSTRUCTIONS)
+    accesses = [_as_matrix(x, group.rows + group.columns, width) for x in group.accesses]
+
+    operands = [
+        _operand(group, position, accesses, matmul, width)
+        for position, node in enumerate(group.nodes)
+        if node.op in ("load", "index", "number")
+    ]
+    loads = tuple(dict.fromkeys(x.access for x in operands if x.role == Role.MATRIX and x.access))
+    # The first round takes what is summed, and then the end of the formula rather than its start.
+    summed = {_copies(group, x.node)[-1] for x in group.stores if x.how != "write"}
+    writes = [x for x in group.stores if x.how == "write"]
+    writes.sort(key=lambda x: (_copies(group, x.node)[-1] not in summed, -x.node))
+    stores = tuple(accesses[x.access] for x in writes)
+    _require(len(loads) <= MAX_LOADS and 1 <= len(stores) <= MAX_STORES)
+    _require(all(_suits_tma(group, x, width) for x in loads + stores))
+    totals, partials = _totals(group, writes, accesses)
+
+    # For each box of a subtile's width, a thread has 16 columns.
+    vectors = [group.nodes[x.position].dtype for x in operands if x.role == Role.PER_COLUMN]
+    registers = sum(4 * max(dtype.itemsize, 2) for dtype in vectors)
+    _require(registers <= VECTOR_REGISTERS and _live_values(group) <= MAX_LIVE_VALUES)
+    moves_little = len(loads) <= 1 and len(stores) <= 2 and 2 * registers <= VECTOR_REGISTERS
+    is_light = moves_little and _instructions(group) <= LIGHT_INSTRUCTIONS
+    settings = {
+        "TRANSPOSED": matmul.transposed,
+        "GATED": gated,
+        "SUBTILE_BOXES": 2 if is_light and not gated else 1,
+        "LOADS": len(loads),
+        "STORES": len(stores),
+        "SUMMED": sum(1 << i for i, total in enumerate(totals) if total),
+    }
+    source = write_epilogue(group, settings, operands, loads, [x.node for x in writes])
+    fields = tuple(x for x in operands if x.role not in (Role.PRODUCT, Role.MATRIX))
+    return Epilogue(matmul, group, width, loads, stores, totals, partials, fields, source)
+
+
+def _as_matrix(access: Access, shape: Shape, width: int) -> Access:
+    """The same elements in the same order, by a stride for rows and one for `width` columns."""
+    lengths, (steps,) = merge_axes(shape, [access.strides])
+    _require(lengths[1:] in ((), (width,)))
+    return access._replace(strides=steps if len(steps) == 2 else (steps[0] * width, steps[0]))
+
+
+def _operand(
+    group: Group, position: int, accesses: list[Access], matmul: Matmul, width: int
+) -> Operand:
+    node = group.nodes[position]
+    if node.op == "number":
+        return Operand(Role.NUMBER, position, None)
+    access = accesses[node.detail]
+    if node.op == "index":
+        return Operand(Role.INDEX, position, access)
+    if access.array == 0:
+        _require(access.strides == (matmul.width, 1) and access.offset in (0, matmul.width - width))
+        return Operand(Role.PRODUCT, position, access)
+    if access.strides == (0, 1):
+        # A thread loads its columns in pairs.
+        _require(access.offset % 2 == 0)
+        return Operand(Role.PER_COLUMN, position, access)
+    if access.strides[1] == 0:
+        return Operand(Role.PER_ROW if access.strides[0] else Role.SCALAR, position, access)
+    return Operand(Role.MATRIX, position, access)
+
+
+def _suits_tma(group: Group, access: Access, width: int) -> bool:
+    is_bfloat16 = group.dtypes[access.array or 0] == BFLOAT16
+    return is_bfloat16 and _has_aligned_rows(width, access.strides, access.offset)
+
+
+def _totals(
+    group: Group, writes: list[Store], accesses: list[Access]
+) -> tuple[tuple[Access | None, ...], tuple[Access, ...]]:
+    """Columns are summed in shared memory, so only of bfloat16 values that are also stored."""
+    totals: list[Access | None] = [None] * len(writes)
+    partials: list[Access] = []
+    for store in group.stores:
+        if store.how == "write":
+            continue
+        access, copies = accesses[store.access], _copies(group, store.node)
+        _require(store.how in ("accumulate", "sum") and access.strides == (0, 1))
+        _require(group.dtypes[access.array or 0] == FLOAT32)
+        _require(any(group.nodes[x].dtype == BFLOAT16 for x in copies))
+        same = [i for i, x in enumerate(writes) if _copies(group, x.node)[-1] == copies[-1]]
+        _require(same and not totals[same[0]])
+        if store.how == "sum":
+            totals[same[0]] = Access(len(group.dtypes) + len(partials), (group.width, 1))
+            partials.append(access)
+        else:
+            totals[same[0]] = access
+    return tuple(totals), tuple(partials)
+
+
+def _copies(group: Group, position: int) -> list[int]:
+    """A float, and those that it is a copy of. All are the same once rounded to bfloat16."""
+    node = group.nodes[position]
+    if node.op == "copy" and arithmetic_dtype(group.nodes[node.args[0]].dtype) == FLOAT32:
+        return [position, *_copies(group, node.args[0])]
+    return [position]
+
+
+def _instructions(group: Group) -> int:
+    """An estimate for one point of the loop."""
+    total = 0
+    for node, varies in zip(group.nodes, group.varies_along_row(), strict=True):
+        count = INSTRUCTIONS.get(node.detail if node.op.startswith("activation") else node.op, 1)
+        if node.op == "power":
+            exponent = group.nodes[node.args[1]]
+            count = 1 if (exponent.op, exponent.detail) == ("constant", 2) else count
+        total += varies * (count + 6 * (node.op == "activation_backward"))
+    return total
+
+
+def _live_values(group: Group) -> int:
+    """The most values that are held at once, of those that differ along a row."""
+    last_use = {x: i for i, node in enumerate(group.nodes) for x in node.args}
+    last_use |= {x.node: len(group.nodes) for x in group.stores}
+    varies = group.varies_along_row()
+    return max(
+        sum(x <= now < end and varies[x] for x, end in last_use.items())
+        for now in range(len(group.nodes))
+    )

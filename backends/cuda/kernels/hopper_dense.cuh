@@ -1,0 +1,388 @@
+// A bfloat16 matmul that ends in an element-wise epilogue, which then costs no pass over memory.
+// epilogue_source.py writes the epilogue, as a struct, and a kernel that calls `matmul` with it.
+//
+// The kernel is persistent and warp-specialised, in the schedule that CUTLASS calls ping-pong. A
+// block stays on its multiprocessor and works through 128 x 128 tiles of the product. Its two
+// consumer warpgroups take turns: one runs the main loop of wgmma, while the other runs the
+// epilogue of its last tile. A third warpgroup, the producer, only issues TMA copies. A cluster is
+// two blocks, one tile above the other, and each multicasts half of their columns of `b` to both.
+//
+// TMA moves 64 x 64 boxes. A tile is two halves, with a buffer of two boxes for each:
+//
+//                 64 columns   64 columns
+//               +------------+------------+
+//      half 0   |    box     |    box     |  <->  buffers[warpgroup][0]
+//               +------------+------------+
+//      half 1   |    box     |    box     |  <->  buffers[warpgroup][1]
+//               +------------+------------+
+//
+// The epilogue takes a subtile at a time. That is a whole half, or one box of it if there are many
+// matrices or a long formula. The boxes that it loads arrive in the buffer together, ahead of time.
+// Those that it stores overwrite them, and leave in rounds of two; later rounds wait in registers.
+//
+// A gated epilogue combines the two halves of the product's columns. Its tile takes the left box
+// from the first half and the right box from the second, and gives results that are one box wide.
+#pragma once
+#include "hopper.cuh"
+#include "operations.cuh"
+
+constexpr int TILE_SIDE = 2 * BOX, STAGES = 5, CLUSTER = 2, BUFFER_BOXES = 2;
+// The accumulators of half a tile.
+using Half = GroupSums<2>;
+// A warp's 16 x 16 piece of a box, of which each lane holds eight values.
+using Fragment = Tile;
+constexpr int BOX_FRAGMENTS = BOX / SIDE;
+
+// In each round, the producer makes it `ready`, and then the consumer has `written` to it.
+struct Handover {
+  Barrier ready, written;
+};
+
+struct Shared {
+  struct Stage {
+    Box a[2], b[2];
+  } stages[STAGES];
+  // By warpgroup and half.
+  Box buffers[2][2][BUFFER_BOXES];
+  Handover handovers[2][2];
+  Barrier filled[STAGES], emptied[STAGES], turn[2];
+};
+
+// Where column sums are added. With a pitch, each row of tiles has sums of its own.
+struct Totals {
+  float* sums;
+  i64 pitch;
+};
+
+// A kernel's argument. The epilogue's matrices are all `height` x `width`.
+template <typename Epilogue>
+struct Problem {
+  // How many boxes wide a subtile is, and how many subtiles a half has.
+  static constexpr int BOXES = Epilogue::SUBTILE_BOXES, SUBTILES = Epilogue::GATED ? 1 : 2 / BOXES;
+  static constexpr int TILE_WIDTH = SUBTILES * BOXES * BOX;
+  // For each subtile. Its boxes are numbered by matrix, and then from left to right.
+  static constexpr int LOADED = Epilogue::LOADS * BOXES, STORED = Epilogue::STORES * BOXES;
+  static constexpr int ROUNDS = (STORED + BUFFER_BOXES - 1) / BUFFER_BOXES;
+  static_assert(LOADED <= BUFFER_BOXES && !(Epilogue::GATED && BOXES > 1));
+
+  // The matrices that are loaded come first, and then those that are stored.
+  TensorMap a, b, matrices[Epilogue::LOADS + Epilogue::STORES];
+  // Of each stored matrix whose bit of `SUMMED` is set.
+  Totals totals[Epilogue::STORES];
+  int height, inner, width;
+  alignas(8) Epilogue epilogue;
+
+  // Of the block's `turn`th tile. With none left, the row is negative.
+  __device__ Corner corner(int turn) const {
+    const int across = (width + TILE_WIDTH - 1) / TILE_WIDTH;
+    const int index = (turn * gridDim.x + blockIdx.x) / CLUSTER;
+    const int top = index / across * CLUSTER * TILE_SIDE;
+    const int row = top + int(blockIdx.x % CLUSTER) * TILE_SIDE;
+    return {top < height ? row : -1, index % across * TILE_WIDTH};
+  }
+
+  // Of the `count`th subtile in a warpgroup's upper halves.
+  __device__ Corner subtile_corner(int warpgroup, int count) const {
+    const Corner tile = corner(warpgroup + 2 * (count / SUBTILES));
+    return {tile.row, tile.column + count % SUBTILES * BOX};
+  }
+};
+
+// One thread of the producer keeps the main loop's stages full.
+template <typename Epilogue>
+__device__ inline void load_stages(Shared& shared, const Problem<Epilogue>& problem) {
+  const int own = blockIdx.x % CLUSTER;
+  Corner tile;
+  for (int turn = 0, count = 0; (tile = problem.corner(turn)).row >= 0; ++turn) {
+    for (int inner = 0; inner < problem.inner; inner += BOX, ++count) {
+      auto& stage = shared.stages[count % STAGES];
+      Barrier& filled = shared.filled[count % STAGES];
+      shared.emptied[count % STAGES].wait(count / STAGES - 1);
+      filled.announce(sizeof(stage));
+      stage.a[0].load(problem.a, {tile.row, inner}, filled);
+      stage.a[1].load(problem.a, {tile.row + BOX, inner}, filled);
+      const int column = tile.column + own * (Epilogue::GATED ? problem.width : BOX);
+      const Corner at = Epilogue::TRANSPOSED ? Corner{column, inner} : Corner{inner, column};
+      stage.b[own].load_for_pair(problem.b, at, filled);
+    }
+  }
+}
+
+// For each consumer, one thread of the producer loads and stores the epilogue's boxes.
+template <typename Epilogue>
+__device__ inline void serve_buffers(Shared& shared, const Problem<Epilogue>& problem, int warpgroup) {
+  using P = Problem<Epilogue>;
+  const auto corner_of = [](Corner subtile, int half, int box) {
+    return Corner{subtile.row + half * BOX, subtile.column + box % P::BOXES * BOX};
+  };
+  const auto hand_over = [&](int half, Corner subtile, bool is_first_round) {
+    const bool loads = P::LOADED > 0 && is_first_round && subtile.row >= 0;
+    Barrier& ready = shared.handovers[warpgroup][half].ready;
+    ready.announce(loads ? P::LOADED * sizeof(Box) : 0);
+    for (int box = 0; loads && box < P::LOADED; ++box) {
+      const TensorMap& matrix = problem.matrices[box / P::BOXES];
+      shared.buffers[warpgroup][half][box].load(matrix, corner_of(subtile, half, box), ready);
+    }
+  };
+  Corner subtile = problem.subtile_corner(warpgroup, 0);
+  for (int half = 0; half < 2; ++half) hand_over(half, subtile, true);
+  for (int round = 0; subtile.row >= 0; ++round) {
+    const bool is_last = round % P::ROUNDS == P::ROUNDS - 1;
+    const Corner next = is_last ? problem.subtile_corner(warpgroup, round / P::ROUNDS + 1) : subtile;
+    for (int half = 0; half < 2; ++half) {
+      shared.handovers[warpgroup][half].written.wait(round);
+      for (int i = 0; i < BUFFER_BOXES; ++i) {
+        const int box = round % P::ROUNDS * BUFFER_BOXES + i;
+        if (box >= P::STORED) break;
+        const TensorMap& matrix = problem.matrices[Epilogue::LOADS + box / P::BOXES];
+        shared.buffers[warpgroup][half][i].store(matrix, corner_of(subtile, half, box));
+      }
+      finish_stores();
+      hand_over(half, next, is_last);
+    }
+    subtile = next;
+  }
+}
+
+// The main loop. A stage is released to both blocks of the cluster, since both write to it.
+template <bool TRANSPOSED>
+__device__ inline void multiply_tile(Shared& shared, Half (&halves)[2], int turn, int steps) {
+  const auto release = [&](int count) {
+    if (threadIdx.x % WARP < CLUSTER) shared.emptied[count % STAGES].arrive_in(threadIdx.x % WARP);
+  };
+  const int first = turn * steps, warpgroup = turn % 2;
+  for (Half& half : halves) half.pin();
+  shared.turn[warpgroup].wait((turn + 1) / 2 - 1);
+  int count = first;
+  // With a loop that might not run at all, the compiler would copy the accumulators.
+  do {
+    const auto& stage = shared.stages[count % STAGES];
+    shared.filled[count % STAGES].wait(count / STAGES);
+    begin_products();
+    halves[0].multiply<TRANSPOSED>(stage.a[0], stage.b, true);
+    halves[1].multiply<TRANSPOSED>(stage.a[1], stage.b, true);
+    commit_products();
+    finish_products<1>();
+    if (count > first) release(count - 1);
+  } while (++count < first + steps);
+  shared.turn[1 - warpgroup].arrive();
+  finish_products(halves[0], halves[1]);
+  release(count - 1);
+}
+
+// A lane's share of a fragment, in any type.
+template <typename T>
+struct Eight {
+  T values[8];
+
+  __device__ T operator[](int i) const { return values[i]; }
+
+  template <typename Value>
+  __device__ static Eight of(Value value) {
+    Eight eight;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) eight.values[i] = value(i);
+    return eight;
+  }
+};
+
+// Two neighbours, moved by one load.
+template <typename T>
+struct alignas(2 * sizeof(T)) Pair {
+  T values[2];
+
+  __device__ T operator[](int i) const { return values[i]; }
+};
+
+// As one word, so that they share a register and take one instruction each to widen.
+template <>
+struct Pair<bf16> {
+  u32 bits;
+
+  __device__ float operator[](int i) const { return __uint_as_float(i ? bits & 0xFFFF0000u : bits << 16); }
+};
+
+// A lane's share of a vector with a value for each column.
+template <typename T, int FRAGMENTS>
+struct ColumnValues {
+  Pair<T> pairs[2 * FRAGMENTS];
+
+  __device__ auto operator()(int fragment, int i) const { return pairs[2 * fragment + i / 4][i % 2]; }
+};
+
+// The same for a vector with a value for each row.
+template <typename T>
+struct RowValues {
+  T values[2];
+
+  __device__ T operator()(int, int i) const { return values[Half::half(i)]; }
+};
+
+// Each of a lane's indices is a constant away from the first of its row, so it needs no register.
+template <i64 COLUMN_STRIDE>
+struct Indices {
+  RowValues<i64> firsts;
+
+  __device__ i64 operator()(int fragment, int i) const {
+    return firsts(fragment, i) + (fragment * SIDE + i / 4 * 8 + i % 2) * COLUMN_STRIDE;
+  }
+};
+
+// What an epilogue works on. For each fragment, it must make its loads before its stores.
+template <typename Epilogue>
+struct Subtile {
+  using P = Problem<Epilogue>;
+  static constexpr int FRAGMENTS = P::BOXES * BOX_FRAGMENTS;
+
+  const P& problem;
+  const Corner corner;
+  const float* const accumulators;
+  Box* const buffer;
+  // The stored boxes, of which only those of later rounds are kept here.
+  Fragment (&waiting)[P::STORED][BOX_FRAGMENTS];
+
+  // A lane has two rows, and a pair of columns in every eight.
+  __device__ int row(int which) const { return corner.row + Half::row(which); }
+  __device__ int column(int pair) const { return corner.column + Half::column(4 * pair); }
+
+  // `side` is 1 for the second half of a gated product's columns.
+  __device__ const float* product(int side, int fragment) const {
+    return accumulators + 8 * (side * BOX_FRAGMENTS + fragment);
+  }
+
+  template <typename T>
+  __device__ ColumnValues<T, FRAGMENTS> per_column(const T* vector) const {
+    ColumnValues<T, FRAGMENTS> own;
+#pragma unroll
+    for (int pair = 0; pair < 2 * FRAGMENTS; ++pair) {
+      const auto* values = reinterpret_cast<const Pair<T>*>(vector + column(pair));
+      own.pairs[pair] = column(pair) < problem.width ? *values : Pair<T>{};
+    }
+    return own;
+  }
+
+  template <typename T>
+  __device__ RowValues<T> per_row(const T* vector, i64 stride) const {
+    const auto of = [&](int at) { return at < problem.height ? vector[at * stride] : T{}; };
+    return {{of(row(0)), of(row(1))}};
+  }
+
+  template <i64 COLUMN_STRIDE>
+  __device__ Indices<COLUMN_STRIDE> indices(i64 start, i64 row_stride) const {
+    const i64 left = start + column(0) * COLUMN_STRIDE;
+    return {{{left + row(0) * row_stride, left + row(1) * row_stride}}};
+  }
+
+  __device__ Fragment load(int matrix, int fragment) const {
+    return buffer[matrix * P::BOXES + fragment / BOX_FRAGMENTS].read(fragment % BOX_FRAGMENTS);
+  }
+
+  __device__ void store(int matrix, int fragment, const Fragment& values) const {
+    const int box = matrix * P::BOXES + fragment / BOX_FRAGMENTS;
+    if (box < BUFFER_BOXES) {
+      buffer[box].write(fragment % BOX_FRAGMENTS, values);
+    } else {
+      waiting[box][fragment % BOX_FRAGMENTS] = values;
+    }
+  }
+
+  __device__ void write_waiting(int round) const {
+#pragma unroll
+    for (int i = 0; i < BUFFER_BOXES; ++i) {
+      const int box = round * BUFFER_BOXES + i;
+#pragma unroll
+      for (int fragment = 0; box < P::STORED && fragment < BOX_FRAGMENTS; ++fragment) {
+        buffer[i].write(fragment, waiting[box][fragment]);
+      }
+    }
+  }
+
+  // Sums the columns of what this round put in the buffer.
+  __device__ void add_column_sums(int round) const {
+    const int first = round * BUFFER_BOXES;
+    const auto is_summed = [&](int i) { return Epilogue::SUMMED >> (first + i) / P::BOXES & 1; };
+    const int rows = problem.height - corner.row;
+    if (!(is_summed(0) || is_summed(1)) || rows <= 0) return;
+    // TMA does not store the rows past the end, but they would count here.
+    if (rows < BOX) {
+      for (int i = 0; i < BUFFER_BOXES; ++i) buffer[i].clear_rows_from(rows);
+    }
+    sync_group();
+#pragma unroll
+    for (int i = 0; i < BUFFER_BOXES; ++i) {
+      if (!is_summed(i)) continue;
+      const int left = corner.column + (first + i) % P::BOXES * BOX;
+      const auto [sums, pitch] = problem.totals[(first + i) / P::BOXES];
+      buffer[i].add_columns_to(sums + corner.row / TILE_SIDE * pitch + left, problem.width - left);
+    }
+  }
+};
+
+template <typename Epilogue>
+__device__ inline void consume(Shared& shared, const Problem<Epilogue>& problem, int warpgroup) {
+  using P = Problem<Epilogue>;
+  Corner tile;
+  for (int turn = warpgroup, rounds = 0; (tile = problem.corner(turn)).row >= 0; turn += 2) {
+    Half halves[2] = {};
+    multiply_tile<Epilogue::TRANSPOSED>(shared, halves, turn, (problem.inner + BOX - 1) / BOX);
+#pragma unroll 1
+    for (int across = 0; across < P::SUBTILES; ++across, rounds += P::ROUNDS) {
+      Fragment waiting[2][P::STORED][BOX_FRAGMENTS];
+#pragma unroll
+      for (int round = 0; round < P::ROUNDS; ++round) {
+        // The halves alternate, so that one is worked on while TMA serves the other.
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const Corner corner{tile.row + half * BOX, tile.column + across * BOX};
+          const Subtile<Epilogue> subtile{problem, corner, halves[half].values,
+                                          shared.buffers[warpgroup][half], waiting[half]};
+          Handover& handover = shared.handovers[warpgroup][half];
+          handover.ready.wait(rounds + round);
+          if (round == 0) {
+            problem.epilogue(subtile);
+          } else {
+            subtile.write_waiting(round);
+          }
+          subtile.add_column_sums(round);
+          show_to_copy_engine();
+          handover.written.arrive();
+        }
+      }
+      // The right boxes move to the left ones' registers, so that the same code serves them.
+#pragma unroll
+      for (int i = 0; i < Half::SIZE / 2; ++i) {
+        for (Half& half : halves) half[i] = half[i + Half::SIZE / 2];
+      }
+    }
+  }
+}
+
+// For blocks of three warpgroups, in clusters of CLUSTER.
+template <typename Epilogue>
+__device__ inline void matmul(const Problem<Epilogue>& problem) {
+  Shared& shared = shared_memory_as<Shared>();
+  if (threadIdx.x < STAGES) {
+    shared.filled[threadIdx.x].init(1);
+    shared.emptied[threadIdx.x].init(CLUSTER * GROUP / WARP);
+  }
+  if (threadIdx.x < 4) {
+    shared.handovers[threadIdx.x / 2][threadIdx.x % 2].ready.init(1);
+    shared.handovers[threadIdx.x / 2][threadIdx.x % 2].written.init(GROUP);
+  }
+  if (threadIdx.x < 2) shared.turn[threadIdx.x].init(GROUP);
+  sync_cluster();
+  // The shuffle tells the compiler that a warp's lanes agree.
+  const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / GROUP, 0);
+  if (warpgroup == 2) {
+    lower_registers_to<40>();
+    if (threadIdx.x % WARP == 0) {
+      if (warp_in_group() < 2) serve_buffers(shared, problem, warp_in_group());
+      if (warp_in_group() == 2) load_stages(shared, problem);
+    }
+  } else {
+    raise_registers_to<232>();
+    consume(shared, problem, warpgroup);
+  }
+  // Neither block may leave while the other still signals to it.
+  sync_cluster();
+}
