@@ -71,3 +71,4 @@ def _fresh_settings():
     yield
     mt.deterministic(False)
     mt.allow_tf32(False)
+    mt.fuse(True)

@@ -16,6 +16,7 @@ from minitorch_ut.backends.program import Instruction, Program
 
 # How many loops back one looks for a partner.
 REACH = 16
+MAX_SMALL_POINTS = 1 << 16
 # Each of these takes registers for the whole of a row.
 MAX_FULL_PLACES, MAX_COLUMN_REDUCTIONS = 14, 4
 
@@ -75,7 +76,9 @@ def _must_follow(later: Loop, earlier: Loop) -> bool:
 
 
 def _share_work(first: Loop, second: Loop) -> bool:
-    """Whether both go through all of one array."""
+    """Whether both go through all of one array; or read one, and launching is most of the work."""
+    if max(first.size, second.size) <= MAX_SMALL_POINTS:
+        return not _slots(first)[0].isdisjoint(_slots(second)[0])
     full = [{x.slot for x in y.loads() if y.touched(x) == y.size} for y in (first, second)]
     return first.size == second.size and not full[0].isdisjoint(full[1])
 

@@ -156,7 +156,8 @@ def followed(first: Loop, second: Loop, nodes: Nodes, loaded: dict[Place, int]) 
     """`second` after the `nodes` of `first`, over the same axes and with only its own writes."""
     positions = nodes.extend(second.nodes, loaded)
     writes = tuple(write._replace(node=positions[write.node]) for write in second.writes)
-    layers = tuple(dict.fromkeys(first.layers + second.layers))
+    # A constant, such as a mask, is shared among layers, and so says nothing of this loop's.
+    layers = tuple(dict.fromkeys(first.layers * bool(first.loads()) + second.layers))
     return dataclasses.replace(second, nodes=tuple(nodes.list), writes=writes, layers=layers)
 
 

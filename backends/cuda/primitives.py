@@ -118,6 +118,8 @@ class CupyBackend(StridedBackend):
 
     def compile(self, program: Program, arguments: list[Array], state: list[Array]) -> Replay:
         self.prepare_groups([x.args[0] for x in program.instructions if x.op == "group"])
+        products = [x.args for x in program.instructions if x.op == "matmul_group"]
+        self.prepare_epilogues([(*map(program.layout, x[:2]), x[2]) for x in products])
         graph = Graph(self, program, arguments, self._make_room)
         self._graphs.add(graph)
         return graph

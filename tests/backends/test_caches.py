@@ -79,9 +79,14 @@ def test_an_edit_to_another_file_is_noticed(import_kernel):
     assert [(x(), was_cached(x)) for x in kernels] == [(1, False), (2, False), (2, True)]
 
 
-def test_helpers_and_constants_from_outside_the_folder_are_watched():
-    watched = {f"{path.parent.name}/{path.name}" for path in numba_hooks.sources()}
-    assert {"kernels/scalar.py", "composite/activations.py"} <= watched
+def test_helpers_and_constants_from_outside_the_folder_are_watched(tmp_path, monkeypatch):
+    assert "scalar.py" in [path.name for path in numba_hooks.sources()]
+    kernel, outside = tmp_path / "cpu/kernels/kernel.py", tmp_path / "options.py"
+    kernel.parent.mkdir(parents=True)
+    kernel.write_text("from minitorch_ut.backends.options import LIMIT\n")
+    outside.touch()
+    monkeypatch.setattr(numba_hooks, "BACKENDS", tmp_path)
+    assert numba_hooks.sources() == [kernel, outside]
 
 
 def test_a_full_disk(import_kernel, monkeypatch):

@@ -127,16 +127,8 @@ def layer_norm_backward(make, shape, extras, centres=True):
     return (*inputs, stats, centres, residual, *buffers), buffers
 
 
-def layer_norm_backward_and_sum(make, shape, extras):
-    inputs, buffers = layer_norm_backward(make, shape, extras)
-    total = make.buffer(shape[1])
-    return (list(inputs), total), [*buffers, total]
-
-
-def matmul_and_activation_backward(make, shape, kind, extras):
-    total = make.buffer(shape[1]) if extras else None
-    factors = make.values(shape[0], 24) / 4, make.values(shape[1], 24).T
-    return (*factors, make.values(*shape) * 4, kind, extras, total), [total]
+def finish_output(make, shape, kind):
+    return (make.values(*shape), make.values(shape[1]), kind), []
 
 
 def rotary(make, shape, start, direction):
@@ -253,9 +245,9 @@ def cumsum(make, shape):
     return (make.values(*shape),), []
 
 
-def next_key(make, state):
+def next_key(make, state, count):
     state = make.exact(state)
-    return (state,), [state]
+    return (state, count), [state]
 
 
 def dropout(make, shape, p, residual):
@@ -324,8 +316,7 @@ CASES = [
     *[(layer_norm, shape, flag) for shape in MATRICES for flag in (False, True)],
     *[(layer_norm_backward, shape, flag) for shape in [*MATRICES, (2500, 8)] for flag in (0, 1)],
     *[(op, shape, 1, False) for op in (layer_norm, layer_norm_backward) for shape in MATRICES],
-    *[(layer_norm_backward_and_sum, shape, flag) for shape in MATRICES[1:] for flag in (0, 1)],
-    *[(matmul_and_activation_backward, (37, 64), "gelu", flag) for flag in (False, True)],
+    *[(finish_output, shape, kind) for shape in MATRICES[1:3] for kind in (None, "relu", "gelu")],
     *[(op, shape) for op in (swiglu, swiglu_backward) for shape in MATRICES[:5]],
     *[
         (rotary, shape, *rest)
@@ -337,7 +328,7 @@ CASES = [
         for sizes in ((1, 1, 1, 1), (1, 4, 4, 64), (5, 6, 2, 20), (3, 2, 1, 128), (2, 2, 2, 37))
         for start in (0, 290)
     ],
-    *[(next_key, state) for state in ([0, 0], [2**62 + 5, 2**33 + 1])],
+    *[(next_key, state, n) for state in ([0, 0], [2**62 + 5, 2**33 - 9]) for n in (1, 40)],
     *[(dropout, shape, 0.3, flag) for shape in MATRICES[1:4] for flag in (False, True)],
     (dropout, (3, 5), 1.0, True),
     *[(cross_entropy, shape, flag) for shape in [*MATRICES, (2, 17001)] for flag in (False, True)],
@@ -392,12 +383,12 @@ def rounds_once(op, options, device):
     if op in (linear_chain, linear_chain_backward):
         # Those of whole numbers.
         return options[-1] in (None, "relu")
-    if op in (cached_attention, matmul_and_activation_backward):
+    if op is cached_attention:
         return False
     if device == "cuda":
         # Its libraries round a product before more is added, and its GELU's tanh is rough.
         return op not in (linear, conv, conv_backward, accumulate_conv) and "gelu" not in options
-    return op not in (linear, conv) or options[1] in (None, "relu")
+    return op not in (linear, conv, finish_output) or options[1] in (None, "relu")
 
 
 def assert_all_rounded_once(results, expected):
@@ -427,10 +418,8 @@ def test_fused_ops_match_their_twins(device, dtype, case, replace_op):
         assert_all_close(results, twin, dtype)
         assert_all_close(results, reference, dtype)
     if dtype == "bfloat16" and rounds_once(build, options, device):
-        # That op's last result is the sum of its first, which has been rounded.
-        kept = slice(-1 if build is layer_norm_backward_and_sum else None)
         for results in (fused, awkward, twin):
-            assert_all_rounded_once(results[kept], reference[kept])
+            assert_all_rounded_once(results, reference)
 
 
 def assert_attention_close(results, expected, dtype, q, k, options):
@@ -486,7 +475,7 @@ def test_every_coarse_op_is_covered_and_keeps_its_signature(device):
     for op in COARSE_OPS:
         own, shared = (inspect.signature(getattr(x, op)) for x in (type(backend), Backend))
         assert list(own.parameters) == list(shared.parameters)
-    assert backend.is_stand_in or "float32" in backend.fused_ops()["layer_norm_backward"]
+    assert backend.is_stand_in or backend.fused_ops()["layer_norm_backward"] == "generated"
 
 
 @pytest.mark.parametrize("op", [mt.ops.relu, mt.ops.gelu, mt.ops.softmax])

@@ -111,8 +111,14 @@ def assert_epilogues_take_huge_values(device, dtype, kind, rows, width, overflow
     x, total = mt.tensor(values, dtype, device), ops.zeros(width, device=device)
     fused = np.asarray(ops.linear(a * 0, b.T.copy(), x[0], activation=kind)[0], np.float64)
     assert_limit(np.where(np.isposinf(fused) & (values > overflows_above), y, fused), y)
-    arguments = a, b.T, x, kind, True, total
-    dx, again = dispatch.run("matmul_and_activation_backward", *arguments, updates=[total])
+
+    @mt.capture(total)
+    def backward(x):
+        arguments = a @ b.T, x, kind, total
+        dx = dispatch.run("activation_backward", *arguments, updates=[total])
+        return dx, dispatch.run("activation", x, kind)
+
+    dx, again = backward(x)
     assert_limit(dx, slope)
     assert_limit(again, y)
     assert_limit(total, slope.sum(0))
@@ -148,7 +154,6 @@ def test_a_back_end_refuses_an_unknown_activation(device, dtype, kind):
         ("linear", x, x, None, kind, None),
         ("conv", image, image, None, kind, point),
         ("linear_chain", x, [x], [None], (Link(8, 8, False, kind),)),
-        ("matmul_and_activation_backward", x, x, x, kind, False, None),
     ]
     for call in calls:
         with pytest.raises(mt.Error, match=f"there is no activation '{kind}'; expected one of"):

@@ -19,11 +19,13 @@ def test_llamas_gradient(rng):
 @pytest.mark.parametrize("cuts", [[], [3], [1, 2, 3, 4], [1, 4]])
 @pytest.mark.parametrize("name", MODELS)
 def test_cached_decoding_gives_the_same_logits(device, dtype, name, cuts):
-    model = scrambled(MODELS[name]()).to(device, dtype).eval()
+    model, exact = scrambled(MODELS[name]()).to(device, dtype).eval(), MODELS[name]().eval()
+    for own, weight in zip(exact.to("cpu", "float64").parameters(), model.parameters(), strict=True):
+        own.assign(weight.astype("float32").numpy())
     decoder = CachedDecoder(model, 6)
     for ids in (IDS, IDS[::-1]):
         parts = [decoder(part) for part in np.split(ids, cuts, axis=1)]
-        assert_close(np.concatenate(parts, axis=1), model(ids), dtype)
+        assert_close(np.concatenate(parts, axis=1), exact(ids), dtype)
         decoder.reset()
 
 

@@ -24,6 +24,8 @@ class LinearSaved(NamedTuple):
     activation: str | None
     # The activation's input; for ReLU its output, which has the same signs.
     activated: Tensor | None
+    # Unused, but programs may unpack five fields.
+    input_activation: None = None
 
 
 def check_activation(owner: str, activation: Any) -> None:
@@ -61,7 +63,7 @@ def linear_backward(
     input_grad: bool = True,
 ) -> Tensor | None:
     """Adds to the gradient buffers given, and returns the input's gradient if it is wanted."""
-    x, weight, activation, activated = saved
+    x, weight, activation, activated, _ = saved
     input_grad = as_flag("linear_backward", "input_grad", input_grad)
     rows = as_matrix(as_gradient("linear_backward", grad, x, x.shape[:-1] + weight.shape[1:]))
     check_buffer("linear_backward", "weight_grad", weight_grad, weight.shape)
