@@ -65,9 +65,6 @@ class Definitions(Backend):
     def reduce(self, op: str, x: Symbol, axes: Shape, dtype: DType) -> Any:
         return self.emit("reduce", op, x, axes, dtype)
 
-    def gather(self, table: Symbol, ids: Symbol, what: str) -> Any:
-        return self.emit("gather", table, ids, what)
-
     # A code generator has quicker forms of these three than their definitions.
 
     def _activated(self, x: Symbol, kind: str) -> Any:

@@ -5,7 +5,7 @@ So norms, activations and their kin have generated kernels there too, and need n
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from minitorch_ut.backends.compiler.ops import OPS, Kind
 from minitorch_ut.backends.compiler.pipeline import FOR_GENERATORS, optimized
@@ -13,13 +13,22 @@ from minitorch_ut.backends.compiler.symbols import Builder, Symbol
 from minitorch_ut.backends.composite import Backend
 from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.dtypes import FLOAT64, DType
-from minitorch_ut.backends.group import REDUCTIONS
+from minitorch_ut.backends.group import REDUCTIONS, Group
 from minitorch_ut.backends.layout import Shape
 from minitorch_ut.backends.program import Program, Ref, Slot
 from minitorch_ut.backends.settings import settings
 
 # For each back end. The oldest goes first.
-MAX_PROGRAMS = 2048
+MAX_PLANS = 2048
+
+
+class Plan(NamedTuple):
+    """Its numbers count through the op's arrays, and then through those that are `made`."""
+
+    made: list[tuple[Any, ...]]
+    groups: list[tuple[Group, list[int]]]
+    # What the op returns: its results, and then `None` for each update.
+    values: list[int | None]
 
 
 def _is_array(value: Any) -> bool:
@@ -37,7 +46,7 @@ class EagerOps(Backend):
 
     def __init__(self) -> None:
         super().__init__()
-        self._programs: dict[Any, tuple[Program, list[bool]]] = {}
+        self._plans: dict[Any, Plan] = {}
 
     def reduce(self, op: str, x: Array, axes: Shape, dtype: DType) -> Array:
         if op in REDUCTIONS and dtype != FLOAT64 and self.generates_reduction(x):
@@ -48,37 +57,49 @@ class EagerOps(Backend):
         return suits_loops(x)
 
     def _run_alone(self, op: str, args: tuple[Any, ...]) -> Any:
-        described = [(x.shape, x.strides, x.dtype) if _is_array(x) else x for x in args]
-        key = op, settings.deterministic, *described
-        if (found := self._programs.get(key)) is None:
-            if len(self._programs) >= MAX_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
-            found = self._programs[key] = self._program_of(op, args)
-        program, are_made = found
-        outputs = iter(program.run(self, [], [x for x in args if _is_array(x)]))
-        values = tuple([next(outputs) if is_made else None for is_made in are_made])
+        """Without `Program.run`, because Python's time is what limits an uncaptured step."""
+        key, arrays = [op, settings.deterministic], []
+        for x in args:
+            if not hasattr(x, "strides"):
+                key.append(x)
+            elif x.size and x.dtype != FLOAT64:
+                key += x.shape, x.strides, x.dtype
+                arrays.append(x)
+            else:
+                return getattr(Backend, op)(self, *args)
+        if (plan := self._plans.get(found := tuple(key))) is None:
+            if len(self._plans) >= MAX_PLANS:
+                del self._plans[next(iter(self._plans))]
+            plan = self._plans[found] = self._plan(op, args)
+        arrays += [self.empty(shape, dtype) for shape, dtype in plan.made]
+        for group, used in plan.groups:
+            self.group(group, [arrays[i] for i in used])
+        values = tuple([None if i is None else arrays[i] for i in plan.values])
         return values if len(values) > 1 else values[0]
 
-    def _program_of(self, op: str, args: tuple[Any, ...]) -> tuple[Program, list[bool]]:
-        """And for each of the op's results and updates, whether it is an output of the program."""
+    def _plan(self, op: str, args: tuple[Any, ...]) -> Plan:
         slots = {i: Slot(self.layout_of(x), x.dtype) for i, x in enumerate(args) if _is_array(x)}
         builder = Builder(Program([], [], list(slots), [], slots), self)
         symbols = builder.symbols([Ref(i, None) if i in slots else x for i, x in enumerate(args)])
         updates = [symbols[OPS[op].arguments.index(name)] for name in OPS[op].writes]
-        made = builder.emit(op, *symbols, updates=updates)
-        results = [made] if isinstance(made, Symbol) else made
+        emitted = builder.emit(op, *symbols, updates=updates)
+        results = [emitted] if isinstance(emitted, Symbol) else emitted
         outputs = [x.slot for x in results if x is not None]
         program = builder.program.having(builder.instructions, slots=builder.slots, outputs=outputs)
-        are_made = [x is not None for x in results] + [False] * len(updates)
-        return optimized(program, self, FOR_GENERATORS), are_made
+        program = optimized(program, self, FOR_GENERATORS)
+        instructions, renamed = program.instructions, iter(program.outputs)
+        made = {x.result: x.args for x in instructions if x.op == "empty"}
+        place = [*slots, *made].index
+        runs = [x.args for x in instructions if x.op != "empty"]
+        groups = [(group, [place(ref.slot) for ref in refs]) for group, refs in runs]
+        values = [None if x is None else place(next(renamed)) for x in results]
+        return Plan(list(made.values()), groups, values + [None] * len(updates))
 
 
 def _generated(op: str) -> Callable[..., Any]:
-    definition = getattr(Backend, op)
-
-    @functools.wraps(definition)
+    @functools.wraps(getattr(Backend, op))
     def run(self: EagerOps, *args: Any) -> Any:
-        return self._run_alone(op, args) if suits_loops(*args) else definition(self, *args)
+        return self._run_alone(op, args)
 
     vars(run)["takes"], run.__doc__ = suits_loops, "generated"
     return run

@@ -35,7 +35,9 @@ def name_of(program: Program, instruction: Instruction) -> str:
 def _summary(group: Group) -> str:
     nodes = [node for node in group.nodes if node.op not in PLUMBING]
     names = [x.op.replace("activation", str(x.detail)) for x in nodes]
-    names += [f"column {x.how}".replace("accumulate", "sum") for x in group.stores if x.how != "write"]
+    names += [
+        f"column {x.how}".replace("accumulate", "sum") for x in group.stores if x.how != "write"
+    ]
     return ", ".join(dict.fromkeys(names)) or "copy"
 
 

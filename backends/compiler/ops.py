@@ -185,7 +185,7 @@ def dropout(_: Target, x: X, key: X, p: float, residual: X) -> Results:
 
 
 @typed(Kind.ARITHMETIC)
-def rotary(_: Target, x: X, turns: X, start: X, heads: int, direction: float) -> Results:
+def rotary(_: Target, x: X, turns: X, heads: int, direction: float) -> Results:
     return [_like(x)]
 
 

@@ -12,20 +12,15 @@ from minitorch_ut.backends.options import AttentionOptions
 
 class PositionOps(AttentionOps):
     @coarse
-    def rotary(
-        self, x: Array, turns: Array, start: Array | None, heads: int, direction: float
-    ) -> Array:
+    def rotary(self, x: Array, turns: Array, heads: int, direction: float) -> Array:
         """Turns elements i and i + width / 2 of the first `heads` heads, and copies the others.
 
-        A row of `turns` has a position's cosines and then its sines. A `direction` of -1 turns
+        A row of `turns` has a token's cosines and then its sines. A `direction` of -1 turns
         back, which is also the backward.
         """
         xp, (batch, length, all_heads, width) = self.xp, x.shape
         half = width // 2
-        rows = turns[:length]
-        if start is not None:
-            rows = self.gather(turns, xp.arange(length) + start, "position")
-        cos, sin = rows[:, None, None, :half], rows[:, None, None, half:]
+        cos, sin = turns[:length, None, None, :half], turns[:length, None, None, half:]
         pairs = self.widen(x).reshape(batch, length, all_heads, 2, half)
         crossed = pairs[:, :, :, ::-1] * sin
         adds = (xp.arange(2) == int(direction > 0))[:, None]

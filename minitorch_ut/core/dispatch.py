@@ -13,7 +13,7 @@ from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.program import Instruction, Ref, map_arguments
 from minitorch_ut.core import tracing
 from minitorch_ut.core.frames import running_place
-from minitorch_ut.core.storage import Storage, tick
+from minitorch_ut.core.storage import Storage, last_write, tick
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import DeviceError, OutOfMemoryError, ShapeError
 
@@ -42,7 +42,7 @@ def run(
         for target in targets:
             trace.write(target._storage)
     for target in targets:
-        target._storage.written_at = tick()
+        target._storage.written_at = last_write[0] = tick()
     if trace is None or trace.executes:
         values = _execute(backend, op, args, updates)
     else:

@@ -9,7 +9,7 @@ from minitorch_ut.backends.compiler.pipeline import optimized, passes_for
 from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.program import OPAQUE, Program, laid_out
 from minitorch_ut.core import interruptions, tracing
-from minitorch_ut.core.storage import Origin, Storage, tick
+from minitorch_ut.core.storage import Origin, Storage, last_write, tick
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import Error
 
@@ -93,6 +93,7 @@ class Graph:
         now = tick()
         for storage in self.written:
             storage.written_at = now
+        last_write[0] = tick()
         tensors = [Tensor._of(Storage(self.backend, array)) for array in self._replay(arguments)]
         for tensor in tensors:
             # It may depend on any call so far.

@@ -14,7 +14,7 @@ from minitorch_ut.core.frames import Frame, innermost, path_of
 from minitorch_ut.core.members import placement_of
 from minitorch_ut.core.module import Module
 from minitorch_ut.core.ops import creation
-from minitorch_ut.core.storage import tick
+from minitorch_ut.core.storage import last_write, tick
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import (
     CaptureError,
@@ -398,6 +398,8 @@ def _mark_gradients(grads: list[Any], call: Call) -> None:
 
 
 def _check_weights(layer: Layer, call: Call) -> None:
+    if last_write[0] < call.finished_at and tracing.active() is None:
+        return
     for name, parameter in layer.named_parameters():
         if parameter._storage.written_at > call.finished_at:
             raise OrderError(

@@ -10,6 +10,8 @@ from minitorch_ut.errors import CaptureError
 
 # Counts creations and writes, so that "was this written since then?" is one comparison.
 tick = itertools.count().__next__
+# When any storage was last written in place. A list, since setting a class attribute is slow.
+last_write = [0]
 
 
 class Origin:

@@ -32,7 +32,9 @@ class Kernel:
     def source(self) -> str:
         """The text of a generated kernel: CUDA C++, or LLVM IR on the CPU."""
         if self._source is None:
-            raise ArgumentError(f"{self.name!r} is not a generated kernel, so it has no such source")
+            raise ArgumentError(
+                f"{self.name!r} is not a generated kernel, so it has no such source"
+            )
         return self._source
 
     @property

@@ -131,9 +131,9 @@ def finish_output(make, shape, kind):
     return (make.values(*shape), make.values(shape[1]), kind), []
 
 
-def rotary(make, shape, start, direction):
-    turns, first = make.buffer(32, shape[3]), None if start is None else make.exact(start)
-    return (make.values(*shape), turns, first, max(shape[2] - 1, 1), direction), []
+def rotary(make, shape, copied, direction):
+    turns = make.buffer(32, shape[3])
+    return (make.values(*shape), turns, max(shape[2] - copied, 1), direction), []
 
 
 def cached_attention(make, length, heads, shared, width, start):
@@ -321,7 +321,7 @@ CASES = [
     *[
         (rotary, shape, *rest)
         for shape in ((1, 1, 1, 2), (2, 7, 3, 6), (3, 19, 6, 64))
-        for rest in ((None, 1.0), (5, -1.0))
+        for rest in ((0, 1.0), (1, 1.0), (2, -1.0))
     ],
     *[
         (cached_attention, *sizes, start)

@@ -20,7 +20,9 @@ def test_llamas_gradient(rng):
 @pytest.mark.parametrize("name", MODELS)
 def test_cached_decoding_gives_the_same_logits(device, dtype, name, cuts):
     model, exact = scrambled(MODELS[name]()).to(device, dtype).eval(), MODELS[name]().eval()
-    for own, weight in zip(exact.to("cpu", "float64").parameters(), model.parameters(), strict=True):
+    for own, weight in zip(
+        exact.to("cpu", "float64").parameters(), model.parameters(), strict=True
+    ):
         own.assign(weight.astype("float32").numpy())
     decoder = CachedDecoder(model, 6)
     for ids in (IDS, IDS[::-1]):

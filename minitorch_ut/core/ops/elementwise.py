@@ -6,7 +6,7 @@ from minitorch_ut.backends.dtypes import BOOL, FLOAT32, FLOATS, DType
 from minitorch_ut.backends.views import broadcast_shapes
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.channels import channels_last, channels_second, lies_channels_last
-from minitorch_ut.core.ops.creation import as_operands, check_fits, result_dtype
+from minitorch_ut.core.ops.creation import are_alike_floats, as_operands, check_fits, result_dtype
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import DTypeError
 
@@ -29,6 +29,12 @@ OF_BOOLEANS = COMPARISONS | BITWISE | {"maximum", "minimum", "multiply"}
 
 
 def apply(op: str, *values: Any) -> Tensor:
+    # A residual sum needs no promotion and no broadcasting.
+    if op == "add" and all(type(x) is Tensor for x in values) and are_alike_floats(*values):
+        a, b = values
+        if a._layout == b._layout and not (a.ndim > 2 and lies_channels_last(a)):
+            total: Tensor = dispatch.run("elementwise", op, [a, b], a.dtype, a.dtype)
+            return total
     operands = as_operands(op, *values)
     dtype = result_dtype(*operands)
     if op in FLOAT_VALUED and dtype not in FLOATS:

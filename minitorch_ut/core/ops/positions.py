@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from minitorch_ut.backends.dtypes import DType, arithmetic_dtype
 from minitorch_ut.core import dispatch, tracing
 from minitorch_ut.core.ops.checks import as_number
-from minitorch_ut.core.ops.creation import as_floats, tensor
+from minitorch_ut.core.ops.creation import arange, as_floats, tensor
+from minitorch_ut.core.ops.indexing import gather_rows
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, ShapeError
 
@@ -48,7 +49,10 @@ def turn(
     turns = _turns(
         _rounded_up(max(end, x.shape[1])), x.shape[3], base, arithmetic_dtype(x.dtype), x.device
     )
-    turned: Tensor = dispatch.run("rotary", x, turns, start, heads, direction)
+    if start is not None:
+        positions = start + arange(x.shape[1], device=x.device)
+        turns = gather_rows(turns, positions, "rotary", "position")
+    turned: Tensor = dispatch.run("rotary", x, turns, heads, direction)
     return turned
 
 
