@@ -33,8 +33,8 @@ INSTRUCTIONS = {
     **dict.fromkeys(("constant", "number"), 0),
     **dict.fromkeys(("index", "maximum", "minimum", "absolute", "sign"), 3),
     **dict.fromkeys(("exp", "gelu"), 8),
-    **dict.fromkeys(("divide", "sqrt", "tanh", "random_bits"), 16),
-    **dict.fromkeys(("sigmoid", "silu"), 20),
+    **dict.fromkeys(("divide", "sqrt", "tanh"), 16),
+    **dict.fromkeys(("sigmoid", "silu", "random_bits"), 22),
     **dict.fromkeys(("log", "log1p", "erf", "gelu_exact"), 28),
     **dict.fromkeys(("power", "sin", "cos", "floor_divide", "remainder"), 100),
 }

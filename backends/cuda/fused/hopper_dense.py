@@ -17,7 +17,7 @@ from minitorch_ut.backends.cuda.launch import address
 from minitorch_ut.backends.cuda.tensor_maps import BOX_BYTES, GROUP, struct_of_places
 from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32
 from minitorch_ut.backends.group import Group
-from minitorch_ut.backends.layout import Layout
+from minitorch_ut.backends.layout import Layout, packed
 from minitorch_ut.backends.options import known_activation
 from minitorch_ut.errors import DeviceError
 
@@ -98,9 +98,9 @@ class HopperDenseOps(DenseOps):
         kernel = self.launch.generated(epilogue.source, KERNEL, SHARED_BYTES)
         self.launch.run(kernel, epilogue.blocks(self.processors), [problem], THREADS, SHARED_BYTES)
         for (array, _, offset), sums in zip(epilogue.partials, tile_sums, strict=True):
-            # Every row is dealt to the first set, and added in a fixed order.
-            layout = Layout((group.partials, group.width), (group.width, 1), offset)
-            sets = arrays[array or 0]
-            self.write(sets, layout, 0)
-            self.sum_rows(self.view(sets, layout)[0], sums, in_one_block=True)
+            # Every row is dealt to the first set.
+            sets, shape = arrays[array or 0], (group.partials, group.width)
+            self.write(sets, packed(shape)._replace(offset=offset), 0)
+            first = packed((1, group.width))._replace(offset=offset)
+            self.write(sets, first, self.reduce("sum", sums, (0,), FLOAT32))
         return True
