@@ -21,7 +21,7 @@ from minitorch_ut.backends.program import Instruction, Program
 
 def decomposed(program: Program, target: Backend) -> Program:
     builder = Builder(program, target)
-    definitions = Definitions(builder)
+    definitions = Definitions(builder)  # type: ignore[abstract]
     for instruction in program.instructions:
         builder.layers = instruction.layers
         if OPS[instruction.op].kind is Kind.ARITHMETIC and suits_loops(program, instruction):

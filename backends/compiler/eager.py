@@ -44,9 +44,9 @@ class EagerOps(Backend):
 
     generates_kernels = True
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._plans: dict[Any, Plan] = {}
+    @functools.cached_property
+    def _plans(self) -> dict[Any, Plan]:
+        return {}
 
     def reduce(self, op: str, x: Array, axes: Shape, dtype: DType) -> Array:
         if op in REDUCTIONS and dtype != FLOAT64 and self.generates_reduction(x):

@@ -51,7 +51,7 @@ def without_unread_writes(program: Program) -> Program:
 
 def _insert(program: Program, loops: list[Loop], loop: Loop, position: int) -> None:
     """At `position`; or as part of an earlier loop, which may then move up in its turn."""
-    partners = []
+    partners: list[int] = []
     for earlier in reversed(range(max(position - REACH, 0), position)):
         if _must_follow(loop, loops[earlier]):
             partners.insert(0, earlier)

@@ -349,7 +349,8 @@ def cross_entropy(
     overwrite: bool,
     smoothing: float,
 ) -> Results:
-    grad = Slot(target.rows_layout(*logits.shape, logits.dtype), logits.dtype)
+    rows, classes = logits.shape
+    grad = Slot(target.rows_layout(rows, classes, logits.dtype), logits.dtype)
     return [_wide((), logits)] if overwrite else [_wide((), logits), grad]
 
 

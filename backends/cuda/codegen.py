@@ -328,9 +328,9 @@ class _Writer:
         nodes, stores = self.group.nodes, []
         for store in (x for x in self.group.stores if self.phases[x.node] == phase):
             if store.how == "write" and is_per_row(self.group, self.group.accesses[store.access]):
-                value = f"{self.stored_type(store.access)}(v{store.node})"
+                stored = f"{self.stored_type(store.access)}(v{store.node})"
                 guard = self.guard(True, False, "first_column + lane == 0")
-                self.line(f"{guard}{self.element(store.access)} = {value};")
+                self.line(f"{guard}{self.element(store.access)} = {stored};")
             else:
                 stores.append(store)
         writes = [store for store in stores if store.how == "write"]

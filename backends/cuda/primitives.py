@@ -118,8 +118,9 @@ class CupyBackend(StridedBackend):
 
     def compile(self, program: Program, arguments: list[Array], state: list[Array]) -> Replay:
         self.prepare_groups([x.args[0] for x in program.instructions if x.op == "group"])
+        layout = program.layout
         products = [x.args for x in program.instructions if x.op == "matmul_group"]
-        self.prepare_epilogues([(*map(program.layout, x[:2]), x[2]) for x in products])
+        self.prepare_epilogues([(layout(a), layout(b), group) for a, b, group, _ in products])
         graph = Graph(self, program, arguments, self._make_room)
         self._graphs.add(graph)
         return graph

@@ -50,7 +50,7 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a 
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fsub_rn(float a, float b) { return a - b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
-inline float __frcp_rn(float x) { return 1 / x; }
+inline float __fdividef(float a, float b) { return a / b; }
 #define __expf expf
 struct int4;
 void __stcs(int4*, const int4&);

@@ -15,7 +15,7 @@ from minitorch_ut.backends.cuda.epilogues import (
 from minitorch_ut.backends.cuda.fused.dense import DenseOps
 from minitorch_ut.backends.cuda.launch import address
 from minitorch_ut.backends.cuda.tensor_maps import BOX_BYTES, GROUP, struct_of_places
-from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32
+from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, DType
 from minitorch_ut.backends.group import Group
 from minitorch_ut.backends.layout import Layout, packed
 from minitorch_ut.backends.options import known_activation
@@ -55,6 +55,15 @@ class HopperDenseOps(DenseOps):
             if self._try_epilogue(x, weight, group, [None, *arrays]):
                 return y, kept
         return super().linear(x, weight, bias, activation, residual)
+
+    def absorbs(
+        self, op: str, x: Layout, weight: Layout, dtype: DType, activation: str | None
+    ) -> bool:
+        """An epilogue can take an activation together with whatever follows it."""
+        has_epilogue = op == "linear" and dtype == BFLOAT16 and self.suits_hopper(x, weight)
+        return super().absorbs(op, x, weight, dtype, activation) and not (
+            activation and has_epilogue
+        )
 
     def suits_hopper(self, a: Layout, b: Layout) -> bool:
         """Whether this bfloat16 product is worth the kernel, given an epilogue to fuse."""

@@ -17,7 +17,7 @@ __device__ inline float tanh_for(float x) {
 
 template <typename T>
 __device__ inline float sigmoid_for(float x) {
-  return sizeof(T) == 2 ? __frcp_rn(1 + __expf(-x)) : 1 / (1 + expf(-x));
+  return sizeof(T) == 2 ? __fdividef(1, 1 + __expf(-x)) : 1 / (1 + expf(-x));
 }
 
 struct unchanged {
