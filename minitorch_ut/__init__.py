@@ -10,6 +10,7 @@ if not (_Path(__file__).parent / "layers").is_dir():
 from minitorch_ut import init, layers, models, ops
 from minitorch_ut.core.capture import capture
 from minitorch_ut.core.checkpoint import load, save
+from minitorch_ut.core.custom import custom_op
 from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.modes import (
     allow_tf32,
@@ -72,6 +73,7 @@ __all__ = [
     "capture",
     "chunked_cross_entropy",
     "cross_entropy",
+    "custom_op",
     "data_parallel",
     "debug",
     "deterministic",

@@ -390,6 +390,11 @@ def begin_step(_: Target, grads: list[X], counts: X, active: X) -> Results:
 
 
 @typed(Kind.KERNEL)
+def custom(_: Target, call: Any, inputs: list[X]) -> Results:
+    return list(call.results)
+
+
+@typed(Kind.KERNEL)
 def empty(_: Target, shape: Shape, dtype: DType) -> Results:
     return [_new(shape, dtype)]
 

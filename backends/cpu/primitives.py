@@ -19,6 +19,7 @@ from minitorch_ut.backends.cpu import dlpack
 from minitorch_ut.backends.cpu.graphs import Graph
 from minitorch_ut.backends.cpu.memory import Pool, Window
 from minitorch_ut.backends.cpu.reductions import reduce_into
+from minitorch_ut.backends.custom import CustomCall
 from minitorch_ut.backends.dtypes import FLOAT32, DType, arithmetic_dtype
 from minitorch_ut.backends.layout import Layout, Shape, packed
 from minitorch_ut.backends.program import Program
@@ -97,6 +98,9 @@ class NumpyBackend(StridedBackend):
     def launch(self, function: Callable[..., Any], *args: Any) -> None:
         """Run something that reads or writes arrays. A graph records only these calls."""
         function(*args)
+
+    def custom(self, call: CustomCall, inputs: list[Array]) -> tuple[Array, ...]:
+        return call.run(self, inputs, self.launch)
 
     def only_launches(self, op: str, args: list[Any]) -> bool:
         """Whether `op` touches the values of `args` through `launch` alone, as primitives do."""
