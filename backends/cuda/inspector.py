@@ -38,15 +38,17 @@ class Kernel(NamedTuple):
     sass_text: str
 
 
-def build(file: str, instance: str, arch: str, fast_math: bool, unroll: str) -> compiler.Compiled:
-    """With the compiler's account of its resources in the log."""
+def build(
+    file: str, instance: str, arch: str, fast_math: bool, unroll: str, source: str = ""
+) -> compiler.Compiled:
+    """With the compiler's account of its resources in the log. `source` is the generated file's."""
     flags = ["--ptxas-options=--verbose", *["--use_fast_math"] * fast_math]
     flags += ["-DRUNTIME_WIDTHS=true"] * (unroll == "runtime")
     # From 12.9 on, NVRTC has a cache of its own, whose hits come without that account.
     flags += ["--no-cache"] * (tuple(map(int, compiler.nvrtc_version().split("."))) >= (12, 9))
     texts = {
         name: re.sub(rb"#pragma unroll.*", UNROLLING[unroll], text)
-        for name, text in compiler.sources().items()
+        for name, text in compiler.with_generated(source).items()
     }
     return compiler.compile_kernel(file, instance, arch, flags, texts)
 
@@ -64,8 +66,16 @@ def resources(compiled: compiler.Compiled) -> tuple[int, int, int]:
     return int(registers[1]), spills, shared
 
 
-def examine(file: str, instance: str, arch: str, fast_math: bool, unroll: str) -> Kernel:
-    compiled = build(file, instance, arch, fast_math, unroll)
+def sass_of(source: str, name: str, arch: str) -> str:
+    """The listing of the kernel `name` in generated source, as the back end compiles it."""
+    texts = compiler.with_generated(source)
+    return _disassembled(compiler.cached_kernel(compiler.GENERATED, name, arch, texts))
+
+
+def examine(
+    file: str, instance: str, arch: str, fast_math: bool, unroll: str, source: str = ""
+) -> Kernel:
+    compiled = build(file, instance, arch, fast_math, unroll, source)
     text = _disassembled(compiled)
     instructions = [
         (int(at, 16), name.split("."), rest) for at, name, rest in INSTRUCTION.findall(text)

@@ -109,10 +109,26 @@ def inspect_mlp(
 def inspect_kernel(
     name: str, *, arch: str = "sm_90", fast_math: bool = False, unroll: str = "full"
 ) -> Inspection:
-    """A kernel's usual instance, as for "layer_norm"; or any, as for "dropout<float, 4>"."""
+    """A kernel's usual instance, as for "softmax"; or any, as for "uniform<double>".
+
+    For an op whose kernels are generated, such as "layer_norm" or "dropout<float, 4>", it gives
+    those of a usual shape.
+    """
+    name = re.sub(r"^next_key$", "next_keys", name)
+    family, specimens = name.partition("<")[0], _module("specimens")
+    if family in specimens.PARAMETERS:
+        if family.startswith("linear") and arch not in ("sm_90", "sm_90a"):
+            raise ArgumentError(f"{family} is a kernel for sm_90 alone, not for {arch}")
+        file = _module("compiler").GENERATED
+        kernels = [
+            _examine(file, symbol, arch, fast_math, unroll, source)._replace(name=title)
+            for title, source, symbol in specimens.kernels_of(name)
+        ]
+        return Inspection(kernels, arch, None)
     known = {x.partition("<")[0]: (file, x) for file, x in _module("catalog").instances()[::-1]}
-    if (found := known.get(name.partition("<")[0])) is None:
-        raise ArgumentError(f"there is no kernel {name!r}; there are {', '.join(sorted(known))}")
+    if (found := known.get(family)) is None:
+        names = ", ".join(sorted([*known, *specimens.PARAMETERS]))
+        raise ArgumentError(f"there is no kernel {name!r}; there are {names}")
     instance = name if "<" in name else found[1]
     return Inspection([_examine(found[0], instance, arch, fast_math, unroll)], arch, None)
 
@@ -144,7 +160,9 @@ def _inspect_chains(
     return Inspection(kernels, arch, dtype.itemsize)
 
 
-def _examine(file: str, instance: str, arch: str, fast_math: bool, unroll: str) -> Any:
+def _examine(
+    file: str, instance: str, arch: str, fast_math: bool, unroll: str, source: str = ""
+) -> Any:
     if not re.fullmatch(r"sm_\d{2,3}[af]?", arch):
         raise ArgumentError(f"arch must be like sm_86, got {arch!r}")
     if unroll not in UNROLL_MODES:
@@ -153,7 +171,7 @@ def _examine(file: str, instance: str, arch: str, fast_math: bool, unroll: str) 
         raise ArgumentError("only a float32 Linear or MLP has widths to leave until run time")
     if not _module("catalog").runs_on(file, arch):
         raise ArgumentError(f"{arch} has no bfloat16 tensor cores; they came with sm_80")
-    return _module("inspector").examine(file, instance, arch, bool(fast_math), unroll)
+    return _module("inspector").examine(file, instance, arch, bool(fast_math), unroll, source)
 
 
 def _module(name: str) -> Any:

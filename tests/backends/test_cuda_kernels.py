@@ -41,9 +41,16 @@ def test_kernels_compile_and_none_spills_on_hopper(arch):
         pytest.skip("CUDA 13 dropped Volta")
 
     def spilled_bytes(kernel):
-        return inspector.resources(inspector.build(*kernel, arch, False, "full"))[1]
+        file, instance, *source = kernel
+        return inspector.resources(inspector.build(file, instance, arch, False, "full", *source))[1]
 
     kernels = [kernel for kernel in catalog.instances() if catalog.runs_on(kernel[0], arch)]
+    kernels += [
+        (module("compiler").GENERATED, name, source)
+        for op in module("specimens").PARAMETERS
+        if arch == "sm_90" or not op.startswith("linear")
+        for _, source, name in module("specimens").kernels_of(op)
+    ]
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         spills = dict(zip(kernels, threads.map(spilled_bytes, kernels), strict=True))
     assert arch != "sm_90" or {kernel: count for kernel, count in spills.items() if count} == {}

@@ -1,5 +1,6 @@
 """The inspector. It needs NVRTC and nvdisasm, and no GPU."""
 
+import importlib
 import json
 import re
 import sys
@@ -10,6 +11,10 @@ import minitorch_ut as mt
 from minitorch_ut.cli.main import main
 
 pytestmark = pytest.mark.inspect
+
+
+def module(name):
+    return importlib.import_module(f"minitorch_ut.backends.cuda.{name}")
 
 
 @pytest.fixture
@@ -61,17 +66,52 @@ def test_the_tensor_cores(inspect):
 
 
 def test_any_kernel_by_name_or_instance(inspect):
-    assert inspect("kernel layer_norm")["kernels"][0]["name"] == "layer_norm<bf16, 768, 8, 32, 1>"
-    found = mt.inspect_kernel("activation<float, 4, relu>").to_dict()
-    assert (found["bytes_loaded"], found["bytes_stored"], found["sass"]["FMNMX"]) == (16, 16, 4)
+    assert inspect("kernel softmax")["kernels"][0]["name"] == "softmax<bf16, float, 32>"
+    assert inspect("kernel uniform<double>")["bytes_stored"] == 8
+    assert inspect("kernel next_key")["kernels"][0]["name"] == "next_keys"
     # Its file holds other kernels, which must not be counted.
     assert inspect("kernel square_sums")["bytes_stored"] == 4
+
+
+@pytest.mark.parametrize(
+    "name",
+    """activation activation_backward add_bias swiglu swiglu_backward finish_moments centred_sums
+    batch_norm batch_norm_backward layer_norm layer_norm_backward rotary dropout sum_rows
+    linear_activation linear_activation_backward""".split(),
+)
+def test_an_op_shows_its_generated_kernels(name):
+    found = mt.inspect_kernel(name).to_dict()
+    assert "of bfloat16 [8192, 768]" in found["kernels"][0]["name"]
+    assert all(x["bytes_loaded"] > 0 or "UTMALDG" in x["sass"] for x in found["kernels"])
+    assert ("HGMMA" in found["sass"]) == name.startswith("linear")
+    assert found["spill_bytes"] == 0
+
+
+def test_template_arguments_shape_a_generated_kernel():
+    wide, narrow = (mt.inspect_kernel(f"activation<float, {x}, relu>") for x in (4, 1))
+    assert "LDG.E.128" in wide.sass
+    assert "LDG.E.128" not in narrow.sass
+    found = wide.to_dict()
+    assert found["bytes_loaded"] == found["bytes_stored"] == 4 * found["sass"]["FMNMX"]
+    (kernel,) = mt.inspect_kernel("layer_norm<float, 5, 1, 32, 0>").to_dict()["kernels"]
+    assert kernel["name"] == "layer_norm of float32 [8192, 5], no centring, generated 1 of 1"
+
+
+def test_the_sass_of_generated_source():
+    ((_, source, name),) = module("specimens").kernels_of("dropout<float, 4>")
+    listing = module("inspector").sass_of(source, name, "sm_90")
+    assert listing == mt.inspect_kernel("dropout<float, 4>").sass.partition("\n")[2]
+    assert "STG.E.128" in listing
 
 
 @pytest.mark.parametrize(
     ("command", "message"),
     [
         ("kernel nothing", "there is no kernel 'nothing'; there are activation, "),
+        ("kernel dropout<half,4>", r"its form is dropout<bf16 \| float, PACK>"),
+        ("kernel dropout<float,4,4>", "its form is"),
+        ("kernel layer_norm<float,0>", "its form is"),
+        ("kernel linear_activation --arch sm_86", "for sm_90 alone"),
         ("kernel adamw --unroll runtime", "only a float32 Linear or MLP"),
         ("linear 4 17", "16 wide in float32 and 128 wide in bfloat16"),
         ("linear 4 2 --arch hopper", "arch must be like sm_86"),
