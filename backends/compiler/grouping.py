@@ -129,7 +129,7 @@ def _in_one_sweep(program: Program, first: Loop, second: Loop) -> Loop | None:
 
 def _is_safe(loop: Loop) -> bool:
     """Whether no point can store what another has yet to load."""
-    is_by_rows = all(0 in write.place.strides for write in loop.writes)
+    is_by_rows = all(x.how == "write" and 0 in x.place.strides for x in loop.writes)
     for load, (_, place, how) in itertools.product(loop.loads(), loop.writes):
         if load.slot == place.slot:
             # With one store for a whole row, nothing but such stores may depend on the old value.

@@ -4,6 +4,7 @@ A value whose uses all come before the next kernel, such as a matmul, is never w
 that is saved for backward is computed again if that loads no more than the value itself would.
 """
 
+import dataclasses
 import itertools
 from collections import Counter
 
@@ -11,6 +12,8 @@ from minitorch_ut.backends.compiler.expressions import is_loop, loops_of
 from minitorch_ut.backends.compiler.loops import Loop, Place, inlined
 from minitorch_ut.backends.compiler.usage import Usage
 from minitorch_ut.backends.composite import Backend
+from minitorch_ut.backends.dtypes import BFLOAT16
+from minitorch_ut.backends.group import Node
 from minitorch_ut.backends.program import Instruction, Program, Ref
 
 # A longer formula is stored, so that no chain of them grows without bound.
@@ -34,7 +37,7 @@ def as_loops(program: Program, target: Backend) -> Program:
             loop = inliner.completed(loop)
             is_value = instruction.results and instruction.op != "concatenate"
             if is_value and not inliner.is_stored(loop, instruction.result, position):
-                inliner.unstored[instruction.result] = loop
+                inliner.unstored[instruction.result] = inliner.as_shared(loop, instruction.result)
             else:
                 inliner.done.append(instruction_of(loop))
     return program.having(inliner.done)
@@ -69,6 +72,14 @@ class Inliner:
             else:
                 loop = longer
         return loop
+
+    def as_shared(self, loop: Loop, slot: int) -> Loop:
+        """A bfloat16 is rounded for all of its readers alike, or `x.max() - x` could be below 0."""
+        if self.slots[slot].dtype != BFLOAT16 or len(self.usage.readers[slot]) < 2:
+            return loop
+        (write,) = loop.writes
+        nodes = *loop.nodes, Node("copy", BFLOAT16, (write.node,))
+        return dataclasses.replace(loop, nodes=nodes, writes=(write._replace(node=len(nodes) - 1),))
 
     def is_stored(self, loop: Loop, slot: int, position: int) -> bool:
         usage, readers, loads = self.usage, self.usage.readers[slot], loop.loads()
