@@ -12,6 +12,7 @@ from minitorch_ut.backends.layout import Layout, Shape, merge_axes, packed
 from minitorch_ut.errors import DTypeError, IndexRangeError, ShapeError
 
 ShapeLike = int | Sequence[int]
+PLAIN_BOUNDS = {int, type(None)}
 # A step makes the same few views again and again.
 remembered = functools.lru_cache(maxsize=4096)
 
@@ -116,6 +117,18 @@ def reshape(layout: Layout, wanted: Shape) -> Layout | None:
 def index(layout: Layout, key: Any) -> Layout:
     """NumPy's basic indexing: integers, slices, `None` and `...`."""
     items = list(key) if isinstance(key, tuple) else [key]
+    bounds = [(x.start, x.stop, x.step) for x in items if type(x) is slice]
+    if len(bounds) == len(items) and {type(x) for each in bounds for x in each} <= PLAIN_BOUNDS:
+        return _sliced(layout, tuple(bounds))
+    return _indexed(layout, items)
+
+
+@remembered
+def _sliced(layout: Layout, bounds: tuple[tuple[int | None, ...], ...]) -> Layout:
+    return _indexed(layout, [slice(*each) for each in bounds])
+
+
+def _indexed(layout: Layout, items: list[Any]) -> Layout:
     ellipses = [position for position, item in enumerate(items) if item is Ellipsis]
     unnamed = len(layout.shape) - sum(item is not None and item is not Ellipsis for item in items)
     if unnamed < 0 or len(ellipses) > 1:

@@ -21,33 +21,39 @@ SHAPES = {
 }
 # In each graph, so that the host's time to launch it does not count.
 PASSES = 16
+SAMPLED = 8
 SECONDS_PER_TURN = 0.02
 # The difference allowed in any element, as a share of the largest value.
 TOLERANCES = {"float32": 2e-5, "bfloat16": 3e-2}
 COLUMNS = "layer", "output", "built-in", "hand-written", "times built-in (quartiles)"
-COLUMNS += "copies, taken off both", "difference"
+COLUMNS += "matmuls, taken off both", "difference"
 
 
 class Passes:
     """A layer's forward on each of `inputs`, and then its backward on each of `grads`.
 
-    Copying a result out takes about as long as a built-in layer does. So the graph that is timed
-    computes every result whole, and assigns only its last row to a declared tensor.
+    In a model a matmul reads each result, so it is stored whole. Here a tiny one does, which reads
+    only the last few elements.
     """
 
     def __init__(self, layer: mt.Layer, inputs: list[mt.Tensor], grads: list[mt.Tensor]) -> None:
-        self.layer, self.device = layer, inputs[0].device
-        self.last_rows = last_rows = [ops.zeros_like(x[-1, -1]) for x in inputs]
+        self.layer, self.device, dtype = layer, inputs[0].device, inputs[0].dtype
+        identity = mt.tensor(np.eye(SAMPLED), dtype, self.device)
+        self.samples = samples = ops.zeros((2 * len(inputs), SAMPLED), dtype, self.device)
 
-        @mt.capture(layer, *grads, *last_rows)
+        def sample(x: mt.Tensor) -> mt.Tensor:
+            return x[-1, -1, -SAMPLED:] @ identity
+
+        @mt.capture(layer, samples)
         def run(give_results: bool = False) -> tuple[mt.Tensor, mt.Tensor] | None:
-            outputs = [layer(x) for x in inputs]
-            # As in a model, backward depends on forward, so the two cannot become one kernel.
-            for grad, output in zip(grads, outputs, strict=True):
-                grad[-1, -1] = output[-1, -1]
-            for grad, row in zip(grads[::-1], last_rows[::-1], strict=True):
+            outputs, taken = [], []
+            for x in inputs:
+                outputs.append(layer(x))
+                taken.append(sample(outputs[-1]))
+            for grad in grads[::-1]:
                 input_grad = layer.backward(grad)
-                row.assign(input_grad[-1, -1])
+                taken.append(sample(input_grad))
+            samples.assign(ops.stack(taken))
             return (outputs[0], input_grad) if give_results else None
 
         self.run = run
@@ -59,7 +65,7 @@ class Passes:
         whole = self.run(True)
         self.layer.zero_grad()
         self.run(False)
-        kept = [ops.stack(self.last_rows), *[x.grad for x in self.layer.parameters()]]
+        kept = [self.samples, *[x.grad for x in self.layer.parameters()]]
         return [x.numpy() for x in (*whole, *kept)]
 
     def seconds(self, replays: int) -> float:
@@ -73,7 +79,7 @@ class Passes:
 
 
 class Unchanged(mt.Layer):
-    """Its passes time only the copies of last rows, which are then taken off the others' times."""
+    """Its passes time only the tiny matmuls, which are then taken off the others' times."""
 
     def forward(self, x: mt.Tensor) -> mt.Tensor:
         return x
@@ -132,14 +138,14 @@ def main() -> None:
             pair = pair_of(name, shape, backend.device, dtype)
             worst = difference(*pair)
             batches = [random_batches(shape, backend.device, dtype) for _ in range(2)]
-            *times, copies = time_in_turns([*pair, Passes(Unchanged(), *batches)], options.turns)
-            built_in, own = times - np.median(copies)
+            *times, matmuls = time_in_turns([*pair, Passes(Unchanged(), *batches)], options.turns)
+            built_in, own = times - np.median(matmuls)
             agrees = worst <= TOLERANCES[dtype]
             passed &= agrees
             print(
                 f"| {name} | {' x '.join(map(str, shape))} | {np.median(built_in):.1f} "
                 f"| {np.median(own):.1f} | {ratio_text(own, built_in)} "
-                f"| {np.median(copies):.1f} | {worst:.1e}{'' if agrees else ' WRONG'} |",
+                f"| {np.median(matmuls):.1f} | {worst:.1e}{'' if agrees else ' WRONG'} |",
                 flush=True,
             )
     if not passed:

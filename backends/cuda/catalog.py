@@ -35,9 +35,9 @@ PATTERNS = {
         "scatter_add_in_order<float, T, int>",
     ],
     "hopper_attention.cu": [
-        f"{name}<{drops}>"
+        f"{name}<{drops}, {masked}>"
         for name in ("attention", "query_gradients", "key_gradients")
-        for drops in (0, 1)
+        for drops, masked in itertools.product((0, 1), repeat=2)
     ],
     "losses.cu": [
         "count_targets<int>",

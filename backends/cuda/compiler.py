@@ -73,7 +73,7 @@ def compile_kernel(
     flags: Sequence[str] = (),
     texts: Mapping[str, bytes] | None = None,
 ) -> Compiled:
-    """Compile one `instance`, such as "dropout<bf16, 8>", for an `arch` such as "sm_90".
+    """Compile one `instance`, such as "pooling<bf16, 8>", for an `arch` such as "sm_90".
 
     The inspector may add `flags`, and give its own `texts` for the sources.
     """

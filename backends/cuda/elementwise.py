@@ -4,7 +4,7 @@ import functools
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,30 +14,51 @@ from minitorch_ut.backends.dtypes import FLOATS, DType, arithmetic_dtype
 from minitorch_ut.backends.layout import Shape, merge_axes
 
 MAX_AXES, PER_THREAD = 6, 4
-OPERANDS = struct.Struct("=" + f"Q{MAX_AXES}qdq" * 4 + f"{MAX_AXES}qq")
+# An operand is its address, its strides, and then its value if it is a number.
+STRIDES, NUMBER = struct.Struct(f"={MAX_AXES}q"), struct.Struct("=dq")
+OPERANDS = struct.Struct("=" + f"Q{STRIDES.size}s{NUMBER.size}s" * 4 + f"{STRIDES.size}sq")
+AS_STRUCT, NO_NUMBER = np.dtype(f"V{OPERANDS.size}"), bytes(NUMBER.size)
+
+# An array's shape, strides in bytes, dtype, and elements past a pack's start; `None` for a number.
+Operand = tuple[Shape, Shape, DType, int] | None
+
+
+class Plan(NamedTuple):
+    kernel: str
+    template: tuple[Any, ...]
+    # As they lie in the struct.
+    shape: bytes
+    strides: list[bytes]
 
 
 @functools.lru_cache(maxsize=4096)
-def _geometry(
-    shape: Shape, layouts: tuple[tuple[Shape, Shape, int], ...]
-) -> tuple[Shape, list[Shape]]:
-    """The merged shape and each operand's strides in elements, innermost axis first."""
+def _plan(op: str, dtype: DType, shape: Shape, operands: tuple[Operand, ...]) -> Plan | None:
+    """`None` if there are too many axes."""
     broadcast = [
         (0,) * (len(shape) - len(own))
-        + tuple(0 if n == 1 else step // itemsize for n, step in zip(own, steps, strict=True))
-        for own, steps, itemsize in layouts
+        + tuple(0 if n == 1 else step // kind.itemsize for n, step in zip(own, steps, strict=True))
+        for own, steps, kind, _ in (x or ((), (), dtype, 0) for x in operands)
     ]
-    merged, strides = merge_axes(shape, broadcast)
-    return merged[::-1], [each[::-1] for each in strides]
+    lengths, strides = merge_axes(shape, broadcast)
+    if len(lengths) > MAX_AXES:
+        return None
+    by_packs = strides[0][-1] == 1 and all(
+        steps[-1] == 0
+        or (steps[-1] == 1 and math.gcd(x[3], lengths[-1], *steps[:-1]) % PER_THREAD == 0)
+        for x, steps in zip(operands, strides, strict=True)
+        if x is not None
+    )
+    types = ["Number" if x is None else x[2] for x in operands]
+    return Plan(
+        "elementwise.elementwise_by_packs" if by_packs else "elementwise.elementwise",
+        (f"op_{op}", len(lengths), arithmetic_dtype(dtype), *types),
+        _innermost_first(lengths),
+        [_innermost_first(each) for each in strides],
+    )
 
 
-def _padded(values: Shape) -> Shape:
-    return values + (0,) * (MAX_AXES - len(values))
-
-
-def _moves_by_packs(x: Array, shape: Shape, strides: Shape) -> bool:
-    starts = address(x) // x.itemsize, shape[0], *strides[1:]
-    return strides[0] == 0 or (strides[0] == 1 and math.gcd(*starts) % PER_THREAD == 0)
+def _innermost_first(values: Shape) -> bytes:
+    return STRIDES.pack(*values[::-1], *[0] * (MAX_AXES - len(values)))
 
 
 def launch_elementwise(
@@ -46,12 +67,13 @@ def launch_elementwise(
     if out.size == 0:
         return
     everything: list[Any] = [out, *operands, 0, 0][:4]
-    is_array = [hasattr(x, "shape") for x in everything]
-    layouts = tuple(
-        (x.shape, x.strides, x.itemsize) if hasattr(x, "shape") else ((), (), 1) for x in everything
-    )
-    shape, strides = _geometry(out.shape, layouts)
-    if len(shape) > MAX_AXES:
+    described = [
+        (x.shape, x.strides, x.dtype, address(x) // x.itemsize % PER_THREAD)
+        if hasattr(x, "shape")
+        else None
+        for x in everything
+    ]
+    if (plan := _plan(op, dtype, out.shape, tuple(described))) is None:
         for index in range(len(out)):
             parts = [
                 x[min(index, len(x) - 1)] if getattr(x, "ndim", 0) == out.ndim else x
@@ -60,20 +82,11 @@ def launch_elementwise(
             launch_elementwise(launch, out[index], op, parts, dtype)
         return
 
-    fields: list[float] = []
-    for x, array, steps in zip(everything, is_array, strides, strict=True):
-        number = (0.0, 0) if array else (float(x), 0) if dtype in FLOATS else (0.0, int(x))
-        fields += (address(x) if array else 0, *_padded(steps), *number)
-    packed = OPERANDS.pack(*fields, *_padded(shape), out.size)
-    types = [x.dtype if array else "Number" for x, array in zip(everything, is_array, strict=True)]
-    by_packs = strides[0][0] == 1 and all(
-        _moves_by_packs(x, shape, steps)
-        for x, array, steps in zip(everything, is_array, strides, strict=True)
-        if array
-    )
-    launch(
-        "elementwise.elementwise_by_packs" if by_packs else "elementwise.elementwise",
-        (f"op_{op}", len(shape), arithmetic_dtype(dtype), *types),
-        blocks_for(out.size, BLOCK * PER_THREAD),
-        [np.frombuffer(packed, f"V{OPERANDS.size}")],
-    )
+    fields: list[Any] = []
+    for x, array, strides in zip(everything, described, plan.strides, strict=True):
+        if array:
+            fields += address(x), strides, NO_NUMBER
+        else:
+            fields += 0, strides, NUMBER.pack(*((float(x), 0) if dtype in FLOATS else (0, int(x))))
+    argument = np.frombuffer(OPERANDS.pack(*fields, plan.shape, out.size), AS_STRUCT)
+    launch(plan.kernel, plan.template, blocks_for(out.size, BLOCK * PER_THREAD), [argument])

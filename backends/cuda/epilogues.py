@@ -42,6 +42,8 @@ INSTRUCTIONS = {
 MIN_WIDENING = 2
 # Up to this inner length, it gains less than a separate kernel loses in reading the product back.
 MAX_NARROWING_INNER = 2048
+# Each row of tiles reads all of the second factor, which must stay in the L2 cache.
+MAX_WEIGHT_BYTES = 24 << 20
 
 # A matrix's address, shape and strides in bytes.
 Place = tuple[int, Shape, Shape]
@@ -62,7 +64,8 @@ class Matmul(NamedTuple):
     def is_worthwhile(self, processors: int) -> bool:
         """With fewer tiles than multiprocessors, cuBLASLt's smaller ones are quicker."""
         fills = self.height * self.width >= processors * TILE_SIDE * TILE_SIDE
-        return fills and (self.widens or self.inner <= MAX_NARROWING_INNER)
+        is_cached = self.inner * self.width * BFLOAT16.itemsize <= MAX_WEIGHT_BYTES
+        return fills and is_cached and (self.widens or self.inner <= MAX_NARROWING_INNER)
 
 
 @dataclass(frozen=True)

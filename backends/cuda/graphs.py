@@ -5,6 +5,7 @@ import gc
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import cupy
 
@@ -15,11 +16,22 @@ from minitorch_ut.backends.program import AVERAGE, Instruction, Program
 
 # These can write to state alone, such as a gradient buffer that nothing reads until the optimizer
 # runs. Small ones leave most of the GPU idle, so they go on branches of the graph beside the rest.
-BRANCHING_OPS = {"accumulate_matmul", "accumulate_rows", "scatter_add", "group"}
+BRANCHING_OPS = {"accumulate_conv", "accumulate_matmul", "accumulate_rows", "scatter_add", "group"}
 BRANCHES = 3
 # What branches read cannot be reused until they rejoin; this bounds that memory.
 MAX_HELD_BYTES = 32 << 20
 MAX_BYTES_READ_ON_A_BRANCH = 4 << 20
+
+
+@dataclass(eq=False)
+class Branch:
+    """An instruction that runs beside the main stream, which has not yet waited for it."""
+
+    done: cupy.cuda.Event
+    reads: set[int]
+    writes: set[int]
+    arrays: list[Array]
+    held_bytes: int
 
 
 class Branches:
@@ -27,69 +39,36 @@ class Branches:
 
     def __init__(self, backend: Primitives, main: cupy.cuda.Stream, state: set[int]) -> None:
         self.backend, self.main, self.state = backend, main, state
-        self.streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(BRANCHES)]
-        self.turns = itertools.cycle(self.streams)
-        # What the branches have used since they last rejoined.
-        self.held: dict[int, Array] = {}
-        self.held_bytes = 0
-        self.written: dict[int, cupy.cuda.Stream] = {}
-        # NCCL has a branch to itself, which rejoins only when what it averages is needed.
+        self.turns = itertools.cycle([cupy.cuda.Stream(non_blocking=True) for _ in range(BRANCHES)])
+        # NCCL has a stream to itself.
         self.network = cupy.cuda.Stream(non_blocking=True)
-        self.averaging: dict[int, Array] = {}
+        self.open: list[Branch] = []
 
     def run(self, instruction: Instruction, arrays: dict[int, Array]) -> None:
-        writes = set(instruction.slots_written())
-        reads = set(instruction.slots_read()) - writes
-        if instruction.op == AVERAGE:
-            self.average(instruction, arrays)
-            return
-        if not (reads | writes).isdisjoint(self.averaging):
-            self.join_network()
-        size = sum(arrays[slot].nbytes for slot in reads)
-        is_small = size <= MAX_BYTES_READ_ON_A_BRANCH
-        branches = instruction.op in BRANCHING_OPS and writes <= self.state and is_small
-        # Writes to one buffer stay on one branch, and so in order.
-        writing = {
-            self.written[slot].ptr: self.written[slot] for slot in writes & set(self.written)
-        }
-        if (
-            not reads.isdisjoint(self.written)
-            or not writes.isdisjoint(self.held)
-            or len(writing) > branches
-            or (branches and self.held_bytes + size > MAX_HELD_BYTES)
-        ):
-            self.join()
-        if not branches:
+        used, writes = instruction.slots(), set(instruction.slots_written())
+        earlier = [x for x in self.open if x.writes & used or x.reads & writes]
+        size = sum(arrays[slot].nbytes for slot in used - writes)
+        is_aside = instruction.op in BRANCHING_OPS and writes <= self.state
+        if instruction.op != AVERAGE and not (is_aside and size <= MAX_BYTES_READ_ON_A_BRANCH):
+            self.join(earlier)
             instruction.run(self.backend, arrays)
             return
-        stream = writing.popitem()[1] if writing else next(self.turns)
-        self.written |= dict.fromkeys(writes, stream)
-        self.held |= {slot: arrays[slot] for slot in reads}
-        self.held_bytes += size
-        stream.wait_event(self.main.record())
-        with stream:
-            instruction.run(self.backend, arrays)
+        while sum(x.held_bytes for x in self.open) + size > MAX_HELD_BYTES:
+            self.join([next(x for x in self.open if x.held_bytes)])
+        stream = self.network if instruction.op == AVERAGE else next(self.turns)
+        for event in (self.main.record(), *(x.done for x in earlier)):
+            stream.wait_event(event)
+        held = [arrays[slot] for slot in used]
+        try:
+            with stream:
+                instruction.run(self.backend, arrays)
+        finally:
+            self.open.append(Branch(stream.record(), used, writes, held, size))
 
-    def average(self, instruction: Instruction, arrays: dict[int, Array]) -> None:
-        slots = instruction.slots()
-        if not slots.isdisjoint(self.held):
-            self.join()
-        for stream in (self.main, *(self.written[slot] for slot in slots & set(self.written))):
-            self.network.wait_event(stream.record())
-        self.averaging |= {slot: arrays[slot] for slot in slots}
-        with self.network:
-            instruction.run(self.backend, arrays)
-
-    def join_network(self) -> None:
-        if self.averaging:
-            self.main.wait_event(self.network.record())
-        self.averaging = {}
-
-    def join(self) -> None:
-        for stream in self.streams:
-            if any(stream is used for used in self.written.values()):
-                self.main.wait_event(stream.record())
-        self.held, self.held_bytes, self.written = {}, 0, {}
+    def join(self, branches: list[Branch]) -> None:
+        for branch in branches:
+            self.main.wait_event(branch.done)
+        self.open = [x for x in self.open if x not in branches]
 
 
 class Graph:
@@ -131,8 +110,7 @@ class Graph:
                     for instruction in run:
                         branches.run(instruction, arrays)
                 finally:
-                    branches.join()
-                    branches.join_network()
+                    branches.join(branches.open)
                     parts.append(stream.end_capture().launch)
         self.outputs = [arrays[slot] for slot in program.outputs]
         self.blocks, arena.blocks = arena.blocks, []

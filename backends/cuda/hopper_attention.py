@@ -14,11 +14,15 @@ from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32
 from minitorch_ut.backends.options import AttentionOptions, dropout_scale, dropout_threshold
 
 # What follows the maps in `Problem`, and the size of `Shared`.
-PROBLEM = struct.Struct("=Q8i2f")
+PROBLEM = struct.Struct("=2Q2q8i2f")
 SHARED_BYTES = 6 * BOX_BYTES + 2048
 
 
-def takes(q: Array, k: Array, v: Array, options: AttentionOptions) -> bool:
+def _mask_strides(allow: Array) -> list[int]:
+    return [0 if n == 1 else step for n, step in zip(allow.shape, allow.strides, strict=True)]
+
+
+def takes(q: Array, k: Array, v: Array, allow: Array | None, options: AttentionOptions) -> bool:
     keys, width = k.shape[2:]
     return bool(
         q.dtype == BFLOAT16
@@ -26,7 +30,8 @@ def takes(q: Array, k: Array, v: Array, options: AttentionOptions) -> bool:
         and width == v.shape[3] <= BOX
         and width % 8 == 0
         and options.scale > 0
-        # Every query must see a key, and dropout numbers the weights in 32 bits.
+        and (allow is None or _mask_strides(allow)[1:3] == [0, 0])
+        # The causal mask must leave each query a key, and dropout numbers the weights in 32 bits.
         and (q.shape[2] <= keys or not options.causal)
         and (math.prod(q.shape[:3]) * keys < 2**32 or not options.dropout)
     )
@@ -37,16 +42,20 @@ class Attention:
         self,
         launch: Launcher,
         inputs: Sequence[Array],
+        allow: Array | None,
         key: Array | None,
         options: AttentionOptions,
     ) -> None:
         # Held, because the problem has only their addresses.
-        self.launch, self.inputs, self.drops = launch, inputs, int(key is not None)
+        self.launch, self.inputs = launch, inputs
+        self.template = int(key is not None), int(allow is not None)
+        mask = address(allow), *((0, 0) if allow is None else _mask_strides(allow)[::3])
         (_, heads, queries, width), (_, shared_heads, keys, _) = inputs[0].shape, inputs[1].shape
         sizes = heads, shared_heads, heads // shared_heads, queries, keys, width
         lookahead = keys - queries if options.causal else keys
         threshold, factor = dropout_threshold(options.dropout), dropout_scale(options.dropout)
-        fields = PROBLEM.pack(address(key), *sizes, lookahead, threshold, options.scale, factor)
+        numbers = *sizes, lookahead, threshold, options.scale, factor
+        fields = PROBLEM.pack(address(key), *mask, *numbers)
         self.problem = struct_of_maps(inputs, fields)
 
     def forward(self, out: Array) -> Array:
@@ -67,6 +76,6 @@ class Attention:
 
     def _run(self, name: str, result: Array, *args: Any) -> None:
         batch, heads, length, _ = result.shape
-        grid, template = batch * heads * blocks_for(length, BOX), (self.drops,)
+        grid = batch * heads * blocks_for(length, BOX)
         kernel = f"hopper_attention.{name}"
-        self.launch(kernel, template, grid, (self.problem, *args), GROUP, SHARED_BYTES)
+        self.launch(kernel, self.template, grid, (self.problem, *args), GROUP, SHARED_BYTES)

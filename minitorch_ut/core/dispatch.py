@@ -31,32 +31,36 @@ def run(
             inputs.append(arg)
         elif type(arg) is list:
             inputs += [item for item in arg if isinstance(item, Tensor)]
-    targets = [target for target in updates if target is not None]
+    targets = [target for target in updates if target is not None] if updates else []
     backend = backend or _common_backend(op, args, inputs + targets)
     for target in targets:
-        if target._layout.repeats_elements:
+        if 0 in target._layout.strides and target._layout.repeats_elements:
             raise ShapeError("cannot write to a broadcast view, whose elements share memory")
     if (trace := tracing.active()) is not None:
         for tensor in inputs:
             trace.read(tensor._storage)
         for target in targets:
             trace.write(target._storage)
-    for target in targets:
-        target._storage.written_at = last_write[0] = tick()
+    if targets:
+        now = last_write[0] = tick()
+        for target in targets:
+            target._storage.written_at = now
     if trace is None or trace.executes:
         values = _execute(backend, op, args, updates)
     else:
         values = OPS[op].results(backend, *args)
 
-    weak = bool(inputs) and inputs[0]._storage.weak and all(x._storage.weak for x in inputs)
-    results = [None if x is None else Tensor._of(Storage(backend, x, weak)) for x in values]
-    for result in results:
-        if result is not None:
-            for tensor in inputs:
-                result._storage.descend_from(tensor._storage)
+    results = [None if x is None else _result(backend, x, inputs) for x in values]
     if trace is not None:
         _record(trace, op, args, results, updates)
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def _result(backend: Backend, array: Array, inputs: list[Tensor]) -> Tensor:
+    weak = bool(inputs) and inputs[0]._storage.weak and all(x._storage.weak for x in inputs)
+    storage = Storage(backend, array, weak)
+    storage.descend_from(*[x._storage for x in inputs])
+    return Tensor._of(storage)
 
 
 def _execute(
@@ -67,8 +71,8 @@ def _execute(
         if type(values) is not tuple:
             values = (values,)
         count = len(values) - len(updates)
-        for updated, value in zip(updates, values[count:], strict=True):
-            if updated is not None and value is not None:
+        for updated, value in zip(updates, values[count:], strict=True) if updates else ():
+            if value is not None and updated is not None:
                 storage = updated._storage
                 storage.array = backend.write(storage.array, reference(updated).layout, value)
         if backend.is_lazy:
@@ -102,9 +106,16 @@ class running_on:  # noqa: N801
 
 def native(tensor: Tensor) -> Array:
     storage, layout = tensor._storage, tensor._layout
-    return (
-        storage.array if layout == storage.layout else storage.backend.view(storage.array, layout)
-    )
+    array, backend = storage.array, storage.backend
+    if layout == storage.layout:
+        return array
+    if backend.is_lazy:
+        return backend.view(array, layout)
+    # One op after another asks for the same rows, or the same transpose.
+    latest = storage.latest_view
+    if latest is None or latest[0] is not array or latest[1] != layout:
+        latest = storage.latest_view = array, layout, backend.view(array, layout)
+    return latest[2]
 
 
 def reference(tensor: Tensor) -> Ref:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from minitorch_ut.backends.composite import Backend
 from minitorch_ut.backends.contract import Array
+from minitorch_ut.backends.layout import Layout
 from minitorch_ut.backends.program import Slot
 from minitorch_ut.errors import CaptureError
 
@@ -30,8 +31,8 @@ class Storage:
     """One native array. Views share the holder, so a back end may replace the array on a write."""
 
     __slots__ = (
-        "__weakref__", "array", "backend", "dtype", "is_gradient", "layout",
-        "master", "origin", "serial", "weak", "written_at",
+        "__weakref__", "array", "backend", "dtype", "is_gradient", "latest_view",
+        "layout", "master", "origin", "serial", "weak", "written_at",
     )  # fmt: skip
 
     def __init__(self, backend: Backend, array: Array | Slot, weak: bool = False) -> None:
@@ -51,6 +52,8 @@ class Storage:
         # the gradient of depend on. It tells a backward which of a layer's calls is meant.
         self.origin = NO_ORIGIN
         self.is_gradient = False
+        # The array, a layout, and the back end's view of it with that layout.
+        self.latest_view: tuple[Array, Layout, Array] | None = None
 
     if not TYPE_CHECKING:
 
@@ -62,7 +65,8 @@ class Storage:
                 "not yet returned"
             )
 
-    def descend_from(self, source: "Storage") -> None:
-        if source.origin.called_at > self.origin.called_at:
-            self.origin = source.origin
-        self.is_gradient |= source.is_gradient
+    def descend_from(self, *sources: "Storage") -> None:
+        for source in sources:
+            if source.origin.called_at > self.origin.called_at:
+                self.origin = source.origin
+            self.is_gradient |= source.is_gradient

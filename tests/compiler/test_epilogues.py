@@ -110,9 +110,9 @@ def hopper(cuda):
 
 
 @pytest.mark.parametrize("size", SIZES)
-def test_epilogues_on_cuda(hopper, size, monkeypatch):
+def test_epilogues_on_cuda(hopper, size, replace_op):
     height, inner, width = size
-    monkeypatch.setattr(hopper, "group", lambda *_: pytest.fail("it ran as two kernels"))
+    replace_op(hopper, "matmul", lambda *_: pytest.fail("it ran as two kernels"))
     cases = [(form(height, width), i % 2 == height % 2) for i, form in enumerate(FORMS)]
     padded = inner + -inner % 8
     hopper.prepare_epilogues([(*factors(height, padded, width, x), b.group()) for b, x in cases])

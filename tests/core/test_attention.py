@@ -67,11 +67,13 @@ def test_very_negative_scores(device, dtype, queries, keys, mask):
     ("queries", "keys", "width"),
     [(5, 5, 3), (72, 72, 16), (24, 136, 32), (136, 24, 8), (1, 7, 8), (7, 1, 8), (67, 67, 64)],
 )
-@pytest.mark.parametrize("mask", ["none", "causal", "allow", "left padding", "lengths", "every"])
+@pytest.mark.parametrize(
+    "mask", ["none", "causal", "allow", "left padding", "lengths", "causal with holes", "every"]
+)
 def test_masks_against_the_definition(device, dtype, rng, queries, keys, width, mask):
     q, k, v, grad = (normal(rng, 3, 2, n, width) for n in (queries, keys, keys, queries))
     options, visible = {}, np.ones((3, 2, queries, keys), bool)
-    if mask in ("causal", "every"):
+    if mask in ("causal", "causal with holes", "every"):
         options["causal"] = True
         visible &= np.tri(queries, keys, keys - queries, bool)
     if mask in ("allow", "every"):
@@ -80,6 +82,8 @@ def test_masks_against_the_definition(device, dtype, rng, queries, keys, width, 
         ]
     if mask == "left padding":
         options["allow"] = np.arange(keys) >= keys - 2
+    if mask == "causal with holes":
+        options["allow"] = rng.random((3, 1, 1, keys)) < 0.6
     if mask in ("lengths", "every"):
         options["key_lengths"] = np.array([keys, 0, keys // 2])
         visible &= np.arange(keys) < options["key_lengths"][:, None, None, None]
@@ -89,11 +93,18 @@ def test_masks_against_the_definition(device, dtype, rng, queries, keys, width, 
         assert_close(result + 1e-3, expected + 1e-3, dtype)
 
 
-@pytest.mark.parametrize(("length", "causal"), [(7, False), (72, False), (128, True)])
-def test_backward_uses_the_dropout_mask_that_forward_drew(device, dtype, rng, length, causal):
+@pytest.mark.parametrize(
+    ("length", "causal", "padding"),
+    [(7, False, 0), (72, False, 0), (128, True, 0), (56, False, 19)],
+)
+def test_backward_uses_the_dropout_mask_that_forward_drew(
+    device, dtype, rng, length, causal, padding
+):
     q, k, v, grad = (normal(rng, 2, 2, length, length) for _ in range(4))
     visible = np.tri(length, k=0 if causal else length)
-    options = {"dropout": 0.25, "causal": causal}
+    visible[:, length - padding :] = 0
+    lengths = [length - padding] * 2 if padding else None
+    options = {"dropout": 0.25, "causal": causal, "key_lengths": lengths}
     # With equal scores and the identity for values, the output is the mask.
     mt.seed(1)
     kept = attend(device, dtype, q * 0, k, np.eye(length) + v * 0, **options)[0] > 0

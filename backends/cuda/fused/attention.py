@@ -128,8 +128,10 @@ class AttentionOps(FusedOps):
         options: AttentionOptions,
     ) -> Arrays:
         """bfloat16, head width 8n up to 128"""
-        can_own = self.capability == 90 and allow is None and takes(q, k, v, options)
-        is_long = k.shape[2] > (LONG_CONTEXT_WITH_DROPOUT if options.dropout else LONG_CONTEXT)
+        can_own = self.capability == 90 and takes(q, k, v, allow, options)
+        longest = LONG_CONTEXT_WITH_DROPOUT if options.dropout else LONG_CONTEXT
+        # cuDNN would need the mask as a whole matrix.
+        is_long = k.shape[2] > longest and allow is None
         if (is_long or not can_own) and self.suits_cudnn(q, k, v, allow, options):
             try:
                 return self._cudnn_attention(q, k, v, allow, key, options)
@@ -139,7 +141,7 @@ class AttentionOps(FusedOps):
         if not can_own:
             return super().attention(q, k, v, allow, key, options)
         out = self.empty(q.swapaxes(1, 2).shape, BFLOAT16)
-        return out, self._own_attention(q, k, v, key, options).forward(out.swapaxes(1, 2))
+        return out, self._own_attention((q, k, v), allow, key, options).forward(out.swapaxes(1, 2))
 
     def attention_backward(
         self,
@@ -226,15 +228,19 @@ class AttentionOps(FusedOps):
         return settings.deterministic or (self.capability == 90 and k.shape[2] <= SHORT_CONTEXT)
 
     def _own_attention(
-        self, q: Array, k: Array, v: Array, key: Array | None, options: AttentionOptions
+        self,
+        inputs: Sequence[Array],
+        allow: Array | None,
+        key: Array | None,
+        options: AttentionOptions,
     ) -> Attention:
-        return Attention(self.launch, [self._aligned(x) for x in (q, k, v)], key, options)
+        return Attention(self.launch, [self._aligned(x) for x in inputs], allow, key, options)
 
     def _own_backward(self, inputs: Sequence[Any], total: Array | None) -> Arrays:
-        grad, q, k, v, out, memo, _, key, options, joined = inputs
+        grad, q, k, v, out, memo, allow, key, options, joined = inputs
         results, grads = self._empty_attention_grads(q, k, v, joined)
         starts = 0, q.shape[1] * q.shape[3], (q.shape[1] + k.shape[1]) * q.shape[3]
         totals = [None if total is None else total[start:] for start in starts]
-        attention = self._own_attention(q, k, v, key, options)
+        attention = self._own_attention((q, k, v), allow, key, options)
         attention.backward(self._aligned(grad), out, memo, grads, totals)
         return results

@@ -1,5 +1,6 @@
 """Groups, as generated kernels."""
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.cuda import tiling
 from minitorch_ut.backends.cuda.arguments import Arguments
 from minitorch_ut.backends.cuda.codegen import NAME, Kernel, block_count, generate
+from minitorch_ut.backends.cuda.epilogue_source import KERNEL
 from minitorch_ut.backends.cuda.fused.base import FusedOps
 from minitorch_ut.backends.cuda.launch import BLOCK, WIDEST_ACCESS_BYTES
 from minitorch_ut.backends.group import Group
@@ -44,6 +46,11 @@ class GroupOps(EagerOps, FusedOps):
 
     def group_source(self, group: Group) -> str:
         return _kernel(group, ()).source
+
+    def disassemble(self, source: str) -> str:
+        inspector = importlib.import_module("minitorch_ut.backends.cuda.inspector")
+        name = KERNEL if f" {KERNEL}(" in source else NAME
+        return str(inspector.sass_of(source, name, self.launch.arch))
 
     def partial_count(self, height: int, width: int) -> int:
         return tiling.partial_count(height, width, self.processors)

@@ -6,6 +6,7 @@ from minitorch_ut.backends.composite import Arrays
 from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.cuda.epilogue_source import KERNEL
 from minitorch_ut.backends.cuda.epilogues import (
+    TILE_SIDE,
     Epilogue,
     epilogue_of,
     keeps_input,
@@ -84,7 +85,9 @@ class HopperDenseOps(DenseOps):
         return _fitted(a, b, group).source
 
     def _beats_cublas(self, a: Array, b: Array, activation: str | None) -> bool:
-        matmul = matmul_of(_layout(a), _layout(b)) if self._multiplies(a, b) else None
+        if len(a) * b.shape[1] < self.processors * TILE_SIDE**2 or not self._multiplies(a, b):
+            return False
+        matmul = matmul_of(_layout(a), _layout(b))
         if matmul is None or not matmul.is_worthwhile(self.processors):
             return False
         return activation is not None or matmul.widens

@@ -8,9 +8,15 @@ using Square = GroupSums<1>;
 constexpr int STAGES = 2;
 constexpr float LOG2_E = 1.4426950409f;
 
+using KeyBits = unsigned long long;
+constexpr KeyBits ALL_KEYS = ~0ull;
+
 struct Problem {
   TensorMap q, k, v;
   const i64* dropout_key;
+  // A mask that is the same for all heads and queries, as padding is.
+  const bool* key_mask;
+  i64 mask_batch_stride, mask_key_stride;
   // `group` query heads share each head of keys and values.
   int heads, shared_heads, group, queries, keys, width;
   // Query i sees the keys up to i + lookahead.
@@ -20,6 +26,17 @@ struct Problem {
   __device__ int last_key(int query) const { return min(query + lookahead, keys - 1); }
   __device__ int first_query(int key) const { return key < keys ? max(key - lookahead, 0) : 1 << 30; }
   __device__ i64 head_index(Corner at) const { return i64(at.batch) * heads + at.head; }
+
+  // A bit for each key of a box that the mask allows. All lanes of a warp must ask together.
+  template <bool MASKED>
+  __device__ KeyBits allowed(int batch, int first_key) const {
+    if constexpr (!MASKED) return ALL_KEYS;
+    const auto ballot = [&](int start) -> KeyBits {
+      const int key = min(start + int(threadIdx.x % WARP), keys - 1);
+      return __ballot_sync(ALL_LANES, key_mask[batch * mask_batch_stride + key * mask_key_stride]);
+    };
+    return ballot(first_key) | ballot(first_key + WARP) << WARP;
+  }
 };
 
 // What the keys' gradients need to know of each query in a box: log2 of its softmax's denominator,
@@ -86,8 +103,18 @@ struct Scores {
   const Problem& problem;
   Corner queries;
   int first_key;
+  KeyBits allowed;
 
   __device__ void hide(Square& scores) const {
+    if (allowed != ALL_KEYS) {
+      const KeyBits own = allowed >> (BY_KEY ? Square::row(0) : column_of(0));
+#pragma unroll
+      for (int i = 0; i < Square::SIZE; ++i) {
+        const int distance = BY_KEY ? Square::row(Square::half(i)) - Square::row(0)
+                                    : Square::column(i) - column_of(0);
+        if (!(own >> distance & 1)) scores[i] = -infinity();
+      }
+    }
     if (first_key + BOX - 1 <= problem.last_key(queries.row)) return;
 #pragma unroll
     for (int i = 0; i < Square::SIZE; ++i) {
@@ -124,7 +151,7 @@ __device__ inline void store_gradient(const Problem& problem, Square& sums, floa
   if (totals != nullptr) box.add_columns_to(totals + at.head * problem.width, problem.width);
 }
 
-template <bool DROPS>
+template <bool DROPS, bool MASKED = false>
 __global__ void __launch_bounds__(GROUP, 4)
     attention(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap out,
               float* log_totals) {
@@ -140,11 +167,14 @@ __global__ void __launch_bounds__(GROUP, 4)
   shared.own_loaded.wait(0);
 
   const float scale = problem.scale * LOG2_E;
-  float peaks[2] = {-infinity(), -infinity()}, totals[2] = {};
+  // A finite start keeps NaN away while a query has yet to see a key.
+  const float start = MASKED ? LOWEST : -infinity();
+  float peaks[2] = {start, start}, totals[2] = {};
   Square mixed = {};
   for (int step = 0; step < steps; ++step) {
     const auto& [keys, values] = shared.streamed[step % STAGES];
-    const Scores<false> place{problem, at, step * BOX};
+    const Scores<false> place{problem, at, step * BOX,
+                              problem.allowed<MASKED>(at.batch, step * BOX)};
     shared.filled[step % STAGES].wait(step / STAGES);
     Square weights;
     start_product(weights, shared.own[0], keys);
@@ -181,10 +211,13 @@ __global__ void __launch_bounds__(GROUP, 4)
   for (int half = 0; half < 2; ++half) {
     const float total = along_row(totals[half], Sum());
     const int query = at.row + Square::row(half);
+    // A query that sees no key gives zeros, and infinity gives it weights of zero in backward.
+    const bool is_blind = MASKED && total == 0;
     if (query < problem.queries && column_of(0) == 0) {
-      log_totals[problem.head_index(at) * problem.queries + query] = peaks[half] + log2f(total);
+      const i64 index = problem.head_index(at) * problem.queries + query;
+      log_totals[index] = is_blind ? infinity() : peaks[half] + log2f(total);
     }
-    totals[half] = 1 / total;
+    totals[half] = is_blind ? 0 : 1 / total;
   }
 #pragma unroll
   for (int i = 0; i < Square::SIZE; ++i) mixed[i] *= totals[Square::half(i)];
@@ -197,7 +230,7 @@ __global__ void __launch_bounds__(GROUP, 4)
 }
 
 // Also fills `all_stats`, by batch, head and box of queries.
-template <bool DROPS>
+template <bool DROPS, bool MASKED = false>
 __global__ void __launch_bounds__(GROUP, DROPS ? 3 : 4)
     query_gradients(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap grad,
                     const __grid_constant__ TensorMap out, const __grid_constant__ TensorMap dq,
@@ -246,7 +279,8 @@ __global__ void __launch_bounds__(GROUP, DROPS ? 3 : 4)
   Square result = {};
   for (int step = 0; step < steps; ++step) {
     const auto& [keys, values] = shared.streamed[step % STAGES];
-    const Scores<false> place{problem, at, step * BOX};
+    const Scores<false> place{problem, at, step * BOX,
+                              problem.allowed<MASKED>(at.batch, step * BOX)};
     shared.filled[step % STAGES].wait(step / STAGES);
     Square weights, score_grads;
     start_product(weights, queries, keys);
@@ -273,7 +307,7 @@ __global__ void __launch_bounds__(GROUP, DROPS ? 3 : 4)
 }
 
 // It streams the queries of every head that shares its keys.
-template <bool DROPS>
+template <bool DROPS, bool MASKED = false>
 __global__ void __launch_bounds__(GROUP, DROPS ? 2 : 3)
     key_gradients(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap grad,
                   const __grid_constant__ TensorMap dk, const __grid_constant__ TensorMap dv,
@@ -307,11 +341,12 @@ __global__ void __launch_bounds__(GROUP, DROPS ? 2 : 3)
   shared.own_loaded.wait(0);
 
   const float scale = problem.scale * LOG2_E;
+  const KeyBits allowed = problem.allowed<MASKED>(at.batch, at.row);
   Square key_grads = {}, value_grads = {};
   for (int step = 0; step < steps; ++step) {
     const auto& [queries, grads] = shared.streamed[step % STAGES];
     const QueryStats& stats = shared.stats[step % STAGES];
-    const Scores<true> place{problem, queries_of(step), at.row};
+    const Scores<true> place{problem, queries_of(step), at.row, allowed};
     shared.filled[step % STAGES].wait(step / STAGES);
     Square weights, score_grads;
     start_product(weights, keys, queries);

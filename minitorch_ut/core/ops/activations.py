@@ -8,7 +8,7 @@ from minitorch_ut.core.ops.channels import channels_last, channels_second, lies_
 from minitorch_ut.core.ops.checks import as_flag, as_gradient
 from minitorch_ut.core.ops.creation import as_floats, widened
 from minitorch_ut.core.ops.elementwise import exp, log1p, maximum
-from minitorch_ut.core.ops.linalg import as_matrix
+from minitorch_ut.core.ops.linalg import as_matrix, reshaped
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ShapeError
 
@@ -32,9 +32,9 @@ def activate_backward(grad: Any, x: Any, kind: str) -> Tensor:
     grad = as_gradient(f"{kind}_backward", grad, x, x.shape)
     if lies_channels_last(x):
         return channels_second(activate_backward(channels_last(grad), channels_last(x), kind))
-    matrices = as_matrix(grad[None]), as_matrix(x[None])
+    matrices = [as_matrix(each if each.ndim else each[None]) for each in (grad, x)]
     dx: Tensor = dispatch.run("activation_backward", *matrices, kind, None, updates=[None])
-    return dx.reshape(x.shape)
+    return reshaped(dx, x.shape)
 
 
 def relu(x: Any) -> Tensor:

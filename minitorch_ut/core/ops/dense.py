@@ -13,7 +13,7 @@ from minitorch_ut.core.ops.checks import (
 )
 from minitorch_ut.core.ops.creation import as_floats, as_tensors
 from minitorch_ut.core.ops.indexing import add_to_rows, gather_rows
-from minitorch_ut.core.ops.linalg import as_matrix
+from minitorch_ut.core.ops.linalg import as_matrix, reshaped
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, ShapeError
 
@@ -50,7 +50,7 @@ def linear(
     addend = None if residual is None or activation else as_matrix(residual)
     y, activated = dispatch.run("linear", as_matrix(x), weight, bias, activation, addend)
     saved = LinearSaved(x, weight, activation, y if activation == "relu" else activated)
-    y = y.reshape(shape)
+    y = reshaped(y, shape)
     return y + residual if residual is not None and activation else y, saved
 
 
@@ -69,7 +69,7 @@ def linear_backward(
     check_buffer("linear_backward", "weight_grad", weight_grad, weight.shape)
     check_buffer("linear_backward", "bias_grad", bias_grad, weight.shape[1:])
     rows = output_backward(rows, activation, activated, bias_grad)
-    dx = dispatch.run("matmul", rows, weight.T, x.dtype).reshape(x.shape) if input_grad else None
+    dx = reshaped(dispatch.run("matmul", rows, weight.T, x.dtype), x.shape) if input_grad else None
     if weight_grad is not None:
         dispatch.run("accumulate_matmul", weight_grad, as_matrix(x).T, rows, updates=[weight_grad])
     return dx

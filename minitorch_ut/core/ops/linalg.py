@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from minitorch_ut.backends import views
+from minitorch_ut.backends.layout import Shape
 from minitorch_ut.backends.views import broadcast_shapes
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.creation import as_floats
@@ -12,8 +14,15 @@ from minitorch_ut.errors import ShapeError
 
 def as_matrix(x: Tensor) -> Tensor:
     """One row for each index of the leading axes."""
-    shape = x.shape
-    return x if len(shape) == 2 else x.reshape((math.prod(shape[:-1]), shape[-1]))
+    if len(shape := x._layout.shape) == 2:
+        return x
+    return reshaped(x, (math.prod(shape[:-1]), shape[-1]))
+
+
+def reshaped(x: Tensor, shape: Shape) -> Tensor:
+    """`x.reshape(shape)`, for a shape that needs no checking."""
+    layout = views.reshape(x._layout, shape)
+    return x.reshape(shape) if layout is None else Tensor._of(x._storage, layout)
 
 
 def matmul(a: Any, b: Any) -> Tensor:

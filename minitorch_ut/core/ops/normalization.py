@@ -11,7 +11,7 @@ from minitorch_ut.core.ops.checks import (
     check_width,
 )
 from minitorch_ut.core.ops.creation import as_floats
-from minitorch_ut.core.ops.linalg import as_matrix
+from minitorch_ut.core.ops.linalg import as_matrix, reshaped
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ShapeError
 
@@ -43,7 +43,7 @@ def _normalize(op: str, x: Any, weight: Any, bias: Any, eps: float) -> tuple[Ten
     check_shape(op, "bias", bias, weight.shape)
     eps, centres = as_number(op, "eps", eps), op == "layer_norm"
     y, stats = dispatch.run("layer_norm", as_matrix(x), weight, bias, eps, centres)
-    return y.reshape(x.shape), NormSaved(x, weight, stats, centres)
+    return reshaped(y, x.shape), NormSaved(x, weight, stats, centres)
 
 
 def layer_norm_backward(
@@ -75,7 +75,7 @@ def layer_norm_backward(
         *buffers,
         updates=buffers,
     )
-    return dx.reshape(x.shape)
+    return reshaped(dx, x.shape)
 
 
 def rms_norm_backward(
