@@ -28,6 +28,8 @@ VECTOR_REGISTERS, MAX_LIVE_VALUES = 32, 8
 # For each point. Up to the first count a subtile may be two boxes wide, and past the second the
 # unrolled epilogue outgrows the instruction cache.
 LIGHT_INSTRUCTIONS, MAX_INSTRUCTIONS = 32, 128
+# For each point of a matrix that is loaded or stored.
+INSTRUCTIONS_PER_MATRIX = 24
 # Roughly, where it is not one. Those of "activation" are by its kind.
 INSTRUCTIONS = {
     **dict.fromkeys(("constant", "number"), 0),
@@ -87,6 +89,12 @@ class Epilogue:
     # Those with a field in the epilogue's struct, in order.
     operands: tuple[Operand, ...]
     source: str
+
+    @property
+    def is_worthwhile(self) -> bool:
+        """An epilogue has few threads, so much arithmetic is quicker in a kernel of its own."""
+        moved = len(self.loads + self.stores)
+        return _instructions(self.group) <= INSTRUCTIONS_PER_MATRIX * max(moved, 2)
 
     @property
     def tile_sums_shape(self) -> Shape:

@@ -15,12 +15,15 @@ from minitorch_ut.backends.cuda.nccl import Nccl
 from minitorch_ut.backends.program import AVERAGE, Instruction, Program
 
 # These can write to state alone, such as a gradient buffer that nothing reads until the optimizer
-# runs. Small ones leave most of the GPU idle, so they go on branches of the graph beside the rest.
-BRANCHING_OPS = {"accumulate_conv", "accumulate_matmul", "accumulate_rows", "scatter_add", "group"}
-BRANCHES = 3
-# What branches read cannot be reused until they rejoin; this bounds that memory.
-MAX_HELD_BYTES = 32 << 20
-MAX_BYTES_READ_ON_A_BRANCH = 4 << 20
+# runs. If they read no more than so many bytes, they leave much of the GPU idle, so they go on
+# branches of the graph beside the rest. cuDNN's weight gradients do that at larger sizes too.
+BRANCHING_BYTES = {
+    **dict.fromkeys(("accumulate_matmul", "accumulate_rows", "scatter_add", "group"), 4 << 20),
+    "accumulate_conv": 40 << 20,
+}
+STREAMS = 3
+# What branches read cannot be reused until they rejoin; these bound that memory.
+MAX_OPEN, MAX_HELD_BYTES = 8, 96 << 20
 
 
 @dataclass(eq=False)
@@ -39,7 +42,7 @@ class Branches:
 
     def __init__(self, backend: Primitives, main: cupy.cuda.Stream, state: set[int]) -> None:
         self.backend, self.main, self.state = backend, main, state
-        self.turns = itertools.cycle([cupy.cuda.Stream(non_blocking=True) for _ in range(BRANCHES)])
+        self.turns = itertools.cycle([cupy.cuda.Stream(non_blocking=True) for _ in range(STREAMS)])
         # NCCL has a stream to itself.
         self.network = cupy.cuda.Stream(non_blocking=True)
         self.open: list[Branch] = []
@@ -48,13 +51,16 @@ class Branches:
         used, writes = instruction.slots(), set(instruction.slots_written())
         earlier = [x for x in self.open if x.writes & used or x.reads & writes]
         size = sum(arrays[slot].nbytes for slot in used - writes)
-        is_aside = instruction.op in BRANCHING_OPS and writes <= self.state
-        if instruction.op != AVERAGE and not (is_aside and size <= MAX_BYTES_READ_ON_A_BRANCH):
+        is_aside = writes <= self.state and size <= BRANCHING_BYTES.get(instruction.op, -1)
+        if instruction.op != AVERAGE and not is_aside:
             self.join(earlier)
             instruction.run(self.backend, arrays)
             return
-        while sum(x.held_bytes for x in self.open) + size > MAX_HELD_BYTES:
-            self.join([next(x for x in self.open if x.held_bytes)])
+        holding = [x for x in self.open if x.held_bytes]
+        while (
+            len(holding) >= MAX_OPEN or sum(x.held_bytes for x in holding) + size > MAX_HELD_BYTES
+        ):
+            self.join([holding.pop(0)])
         stream = self.network if instruction.op == AVERAGE else next(self.turns)
         for event in (self.main.record(), *(x.done for x in earlier)):
             stream.wait_event(event)

@@ -42,9 +42,11 @@ def run(
         for target in targets:
             trace.write(target._storage)
     if targets:
-        now = last_write[0] = tick()
+        now = tick()
         for target in targets:
             target._storage.written_at = now
+            if target._storage.is_owned:
+                last_write[0] = tick()
     if trace is None or trace.executes:
         values = _execute(backend, op, args, updates)
     else:

@@ -22,6 +22,7 @@ class Owned(Tensor, Watched):
 
     def _hold(self, storage: Storage) -> None:
         self._storage, self._layout = storage, storage.layout
+        storage.is_owned = True
 
     def _storages(self) -> list[Storage]:
         """Everything that writing to this may change."""

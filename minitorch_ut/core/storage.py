@@ -11,7 +11,7 @@ from minitorch_ut.errors import CaptureError
 
 # Counts creations and writes, so that "was this written since then?" is one comparison.
 tick = itertools.count().__next__
-# When any storage was last written in place. A list, since setting a class attribute is slow.
+# When a Parameter or a Buffer was last written. A list, since setting a class attribute is slow.
 last_write = [0]
 
 
@@ -31,7 +31,8 @@ class Storage:
     """One native array. Views share the holder, so a back end may replace the array on a write."""
 
     __slots__ = (
-        "__weakref__", "array", "backend", "dtype", "is_gradient", "latest_view",
+        "__weakref__", "array", "backend", "dtype", "is_gradient", "is_owned",
+        "latest_view",
         "layout", "master", "origin", "serial", "weak", "written_at",
     )  # fmt: skip
 
@@ -52,6 +53,8 @@ class Storage:
         # the gradient of depend on. It tells a backward which of a layer's calls is meant.
         self.origin = NO_ORIGIN
         self.is_gradient = False
+        # Whether a Parameter or a Buffer holds it.
+        self.is_owned = False
         # The array, a layout, and the back end's view of it with that layout.
         self.latest_view: tuple[Array, Layout, Array] | None = None
 

@@ -108,5 +108,5 @@ def test_a_linear_that_widens(cuda, launched, bias):
     make = Maker(cuda, "bfloat16", False)
     x, weight, biases = make.values(4500, 200), make.values(200, 520), make.values(520) * bias
     y, _ = ops.linear(x, weight, biases if bias else None)
-    assert "matmul_group" in launched
+    assert ("matmul_group" in launched) == bias
     assert_close(y, x.numpy() @ weight.numpy() + biases.numpy(), "bfloat16")

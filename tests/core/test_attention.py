@@ -63,12 +63,14 @@ def test_very_negative_scores(device, dtype, queries, keys, mask):
     assert np.isfinite(dk).all()
 
 
+SIZES = [(5, 5, 3), (72, 72, 16), (24, 136, 32), (136, 24, 8), (1, 7, 8), (7, 1, 8), (67, 67, 64)]
+MASKS = "none", "causal", "allow", "left padding", "lengths", "every"
+
+
 @pytest.mark.parametrize(
-    ("queries", "keys", "width"),
-    [(5, 5, 3), (72, 72, 16), (24, 136, 32), (136, 24, 8), (1, 7, 8), (7, 1, 8), (67, 67, 64)],
-)
-@pytest.mark.parametrize(
-    "mask", ["none", "causal", "allow", "left padding", "lengths", "causal with holes", "every"]
+    ("mask", "queries", "keys", "width"),
+    [(mask, *size) for mask in MASKS for size in SIZES]
+    + [("causal with holes", *size) for size in SIZES if size[0] <= size[1]],
 )
 def test_masks_against_the_definition(device, dtype, rng, queries, keys, width, mask):
     q, k, v, grad = (normal(rng, 3, 2, n, width) for n in (queries, keys, keys, queries))

@@ -46,7 +46,7 @@ class HopperDenseOps(DenseOps):
         residual: Array | None,
     ) -> Arrays:
         """float32, bfloat16"""
-        if residual is None and self._beats_cublas(x, weight, activation):
+        if residual is None and self._beats_cublas(x, weight, bias, activation):
             shape = len(x), weight.shape[1]
             y = self.empty(shape, BFLOAT16)
             kept = self.empty(shape, BFLOAT16) if keeps_input(activation) else None
@@ -72,7 +72,8 @@ class HopperDenseOps(DenseOps):
         return matmul is not None and matmul.is_worthwhile(self.processors)
 
     def takes_epilogue(self, a: Layout, b: Layout, group: Group) -> bool:
-        return self.suits_hopper(a, b) and epilogue_of(a, b, group) is not None
+        epilogue = epilogue_of(a, b, group) if self.suits_hopper(a, b) else None
+        return epilogue is not None and epilogue.is_worthwhile
 
     def matmul_group(self, a: Array, b: Array, group: Group, arrays: list[Array]) -> None:
         if not self._try_epilogue(a, b, group, arrays):
@@ -84,13 +85,13 @@ class HopperDenseOps(DenseOps):
     def epilogue_source(self, a: Layout, b: Layout, group: Group) -> str:
         return _fitted(a, b, group).source
 
-    def _beats_cublas(self, a: Array, b: Array, activation: str | None) -> bool:
+    def _beats_cublas(self, a: Array, b: Array, bias: Array | None, activation: str | None) -> bool:
         if len(a) * b.shape[1] < self.processors * TILE_SIDE**2 or not self._multiplies(a, b):
             return False
         matmul = matmul_of(_layout(a), _layout(b))
         if matmul is None or not matmul.is_worthwhile(self.processors):
             return False
-        return activation is not None or matmul.widens
+        return activation is not None or (bias is not None and matmul.widens)
 
     def _multiplies(self, a: Array, b: Array) -> bool:
         return bool(self.capability == 90 and a.dtype == b.dtype == BFLOAT16)
