@@ -1,6 +1,5 @@
 """What back ends share whose arrays are mutable and strided, like NumPy's."""
 
-import operator
 from abc import abstractmethod
 from collections.abc import Sequence
 
@@ -8,7 +7,6 @@ import numpy as np
 
 from minitorch_ut.backends.composite import Backend
 from minitorch_ut.backends.contract import Array, Scalar
-from minitorch_ut.backends.custom import CustomCall
 from minitorch_ut.backends.dtypes import DType
 from minitorch_ut.backends.layout import Layout, leading_dimension, packed
 
@@ -45,9 +43,6 @@ class StridedBackend(Backend):
         out = self.empty(shape, out_dtype)
         self.elementwise_into(out, op, operands, dtype)
         return out
-
-    def custom(self, call: CustomCall, inputs: list[Array]) -> tuple[Array, ...]:
-        return call.run(self, inputs, operator.call)
 
     def row_pitch(self, x: Array) -> int | None:
         """The leading dimension of the matrices in `x`, if BLAS can take them as row-major."""

@@ -55,6 +55,10 @@ class MissingExtraError(Error, ImportError):
     """An optional library that is not installed."""
 
 
+class KernelError(Error, AssertionError):
+    """A custom op's kernel disagrees with its definition."""
+
+
 class GradientError(Error, AssertionError):
     """A `backward` that disagrees with its `forward`."""
 

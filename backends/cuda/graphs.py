@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import cupy
+from cuda.bindings import driver
 
 from minitorch_ut.backends.contract import Array, Primitives
 from minitorch_ut.backends.cuda.arena import Arena
@@ -141,6 +142,14 @@ class Graph:
             part()
         # The next launch overwrites the graph's own outputs.
         return [_copy(self.backend.empty(x.shape, x.dtype), x) for x in self.outputs], state
+
+
+def captured_launches() -> int | None:
+    """How many the graph has that the current stream is capturing; `None` if it is not."""
+    if not (stream := cupy.cuda.get_current_stream()).ptr or not stream.is_capturing():
+        return None
+    graph = driver.cuStreamGetCaptureInfo(stream.ptr)[3]
+    return int(driver.cuGraphGetNodes(graph)[-1])
 
 
 def _talks_through_the_host(instruction: Instruction) -> bool:

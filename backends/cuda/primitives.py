@@ -17,15 +17,16 @@ from minitorch_ut.backends.contract import Array, Replay, Scalar
 from minitorch_ut.backends.cuda.compiler import nvrtc_version
 from minitorch_ut.backends.cuda.cublas import Cublas
 from minitorch_ut.backends.cuda.elementwise import launch_elementwise
-from minitorch_ut.backends.cuda.graphs import Graph
+from minitorch_ut.backends.cuda.graphs import Graph, captured_launches
 from minitorch_ut.backends.cuda.launch import Launcher, blocks_for, pack_size
 from minitorch_ut.backends.cuda.loader import name_of
+from minitorch_ut.backends.custom import CustomCall
 from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType, arithmetic_dtype
 from minitorch_ut.backends.layout import Layout, Shape, packed
 from minitorch_ut.backends.program import Program
 from minitorch_ut.backends.settings import settings
 from minitorch_ut.backends.strided import StridedBackend
-from minitorch_ut.errors import out_of_range
+from minitorch_ut.errors import CaptureError, out_of_range
 
 # Uploads up to this size are staged in pinned memory, so that the host need not wait for the GPU.
 MAX_STAGED_BYTES = 16 << 20
@@ -131,6 +132,18 @@ class CupyBackend(StridedBackend):
             gc.collect()
         # A graph has memory of its own, so what its first run left in the pool would lie idle.
         self.release_idle_memory()
+
+    def custom(self, call: CustomCall, inputs: list[Array]) -> tuple[Array, ...]:
+        def launch(fill: Callable[..., None], *arrays: list[Array]) -> None:
+            before = captured_launches()
+            fill(*arrays)
+            if before is not None and captured_launches() == before:
+                raise CaptureError(
+                    f"{call.name}: its kernel launched nothing on CuPy's current stream, so a "
+                    "replay would leave it out; launch it on cupy.cuda.get_current_stream()"
+                )
+
+        return call.run(self, inputs, launch)
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         return cupy.ndarray(shape, dtype)

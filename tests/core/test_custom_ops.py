@@ -10,7 +10,7 @@ import pytest
 
 import minitorch_ut as mt
 from minitorch_ut import ops
-from minitorch_ut.backends.custom import KernelError
+from minitorch_ut.errors import KernelError
 from tests.helpers import assert_close, assert_equal, normal
 
 SOURCE = """
@@ -312,3 +312,18 @@ def test_a_raw_kernel_on_cuda(cuda, snake, launches, wrap, rng):
         for _ in range(2):
             with pytest.raises(KernelError, match=message):
                 step(mt.tensor(x, device=cuda))
+
+
+def test_a_launch_on_another_stream_on_cuda(cuda, snake):
+    cupy = importlib.import_module("cupy")
+    raw = cupy.RawKernel(SOURCE, "snake")
+
+    @snake.kernel("cuda")
+    def launch(x, alpha, y):
+        with cupy.cuda.Stream.null:
+            raw((1,), (256,), (x, np.float32(alpha), y, np.int64(x.size)))
+
+    step, x = mt.capture()(lambda x: snake(x, alpha=3.0)), ops.ones((5,), device=cuda)
+    assert_close(step(x), snake_of(np.ones(5), 3))
+    with pytest.raises(mt.Error, match="launched nothing on CuPy's current stream"):
+        step(x)
