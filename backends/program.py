@@ -131,21 +131,14 @@ def laid_out(backend: Primitives, x: Array, layout: Layout) -> Array:
     return backend.view(backend.write(memory, layout, x), layout)
 
 
-def _with_early_averages(instructions: list[Instruction]) -> list[Instruction]:
-    """Moves each average up to the last instruction that uses its arrays, to overlap the rest.
-
-    Averages keep their own order: another rank may be running this step without a program.
-    """
+def hoisted(instructions: list[Instruction], op: str) -> list[Instruction]:
+    """Moves each `op` up to the last instruction that uses its slots, keeping their own order."""
     ordered: list[Instruction] = []
     for instruction in instructions:
         place = len(ordered)
-        if instruction.op == AVERAGE:
+        if instruction.op == op:
             own = instruction.slots()
-            while (
-                place
-                and ordered[place - 1].op != AVERAGE
-                and own.isdisjoint(ordered[place - 1].slots())
-            ):
+            while place and (x := ordered[place - 1]).op != op and own.isdisjoint(x.slots()):
                 place -= 1
         ordered.insert(place, instruction)
     return ordered
@@ -175,7 +168,8 @@ class Program:
     def scheduled(self) -> "Program":
         """Ready to run: each temporary is released after its last use."""
         needed_later, backwards = {*self.arguments, *self.state, *self.outputs}, []
-        for instruction in reversed(_with_early_averages(self.instructions)):
+        # Averages then overlap the rest. Their order stays: another rank may have no program.
+        for instruction in reversed(hoisted(self.instructions, AVERAGE)):
             used = instruction.slots()
             made = {slot: self.slots[slot] for slot in instruction.slots_made()}
             layouts = {slot: x.layout for slot, x in made.items() if x != OPAQUE}

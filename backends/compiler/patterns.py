@@ -12,7 +12,7 @@ from minitorch_ut.backends.compiler.ops import arguments_of
 from minitorch_ut.backends.compiler.symbols import Builder, Symbol
 from minitorch_ut.backends.compiler.usage import Usage
 from minitorch_ut.backends.composite import Backend
-from minitorch_ut.backends.program import Instruction, Program, Ref
+from minitorch_ut.backends.program import Instruction, Program, Ref, hoisted
 
 
 class Site(Builder):
@@ -174,4 +174,5 @@ def with_patterns(program: Program, target: Backend) -> Program:
             if covered is not None:
                 replacements |= {other: [] for other in covered} | {position: site.instructions}
         program = program.replacing(replacements, site.slots)
-    return program
+    # Within a run of element-wise ops, a draw would cut their loop in two.
+    return program.having(hoisted(program.instructions, "next_key"))

@@ -1,7 +1,6 @@
 """capture: record the ops of a function once, compile the record, and replay it."""
 
 import functools
-import random
 import threading
 import types
 import warnings
@@ -17,9 +16,9 @@ from minitorch_ut.backends.composite import Backend
 from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.dtypes import FLOAT32, FLOAT64, DType
 from minitorch_ut.backends.settings import settings
-from minitorch_ut.core import calls, dispatch, modes, observers, tracing
+from minitorch_ut.core import calls, dispatch, effects, modes, observers, tracing
 from minitorch_ut.core.closures import surroundings
-from minitorch_ut.core.graphs import Assignment, Graph, map_leaves, mark_partial
+from minitorch_ut.core.graphs import Graph, map_leaves, mark_partial
 from minitorch_ut.core.members import members_of, placement_of, tensors_of
 from minitorch_ut.core.module import Module
 from minitorch_ut.core.ops import creation
@@ -32,7 +31,6 @@ from minitorch_ut.core.watching import (
     Guard,
     Guards,
     Watched,
-    attributes_of,
     fingerprint,
     reporting_reads,
 )
@@ -161,8 +159,13 @@ class GraphCache:
         self.changes += self._differences(key.arguments, self._describe_all(args, kwargs, []))
         if trace.executes:
             return returned
-        with dispatch.running_on(backend):
-            traced.start(trace, arrays)
+        try:
+            with dispatch.running_on(backend):
+                traced.start(trace, arrays)
+        except BaseException:
+            effects.restore_attributes(trace)
+            raise
+        trace.guards.replaced.clear()
         if not self.changes:
             self.graphs.insert(0, traced)
             if len(self.graphs) > MAX_GRAPHS:
@@ -248,18 +251,19 @@ class GraphCache:
         tensors = map(Tensor._of, arguments)
         args, kwargs = map_leaves(lambda x: next(tensors) if self._is_live(x) else x, given)
         gradients = [x.grad for x in self.tensors if isinstance(x, Parameter)]
-        unkept += [*surroundings(self.function, followed), *_host_state(args, kwargs)]
+        unkept += [*surroundings(self.function, followed), *effects.host_state(args, kwargs)]
         try:
             with reporting_reads(), tracing.recording(trace):
                 self._read_modes()
                 returned = self.function(*args, **kwargs)
-                returned = map_leaves(functools.partial(_as_result, trace), returned)
-                assignments = _assignments(trace)
+                returned = map_leaves(functools.partial(effects.as_result, trace), returned)
+                assignments = effects.assignments_of(trace)
         except BaseException:
             mark_partial(x for x in gradients if x._storage.serial in trace.written)
+            effects.restore_attributes(trace)
             raise
         finally:
-            left = _discard_calls(trace)
+            left = effects.discard_calls(trace)
         if trace.ran_backward:
             trained = {id(x) for x in calls.layers_of(left) if calls.is_trained(x)}
             calls.warn_of_skipped([x for x in left if x.was_skipped or id(x.layer()) in trained])
@@ -325,67 +329,3 @@ def _shapes(old: Any, new: Any) -> str:
     if all(x is not None and len(x) == 3 and isinstance(x[2], np.dtype) for x in (old, new)):
         return f" (shape {old[1]} of {old[2]}, then {new[1]} of {new[2]})"
     return ""
-
-
-def _host_state(args: Any, kwargs: Any) -> list[Guard]:
-    """What a function may change on the host, though no graph depends on it."""
-    count = len(_leaves((args, kwargs)))
-    return [
-        Guard("NumPy's random state", np.random.get_state),
-        Guard("Python's random state", random.getstate),
-        Guard("a list or a dict among its arguments", lambda: len(_leaves((args, kwargs))) > count),
-    ]
-
-
-def _leaves(tree: Any) -> list[Any]:
-    leaves: list[Any] = []
-    map_leaves(leaves.append, tree)
-    return leaves
-
-
-def _as_result(trace: tracing.Trace, x: Any) -> Any:
-    if not (x is None or isinstance(x, Tensor | bool | int | float | str)):
-        raise CaptureError(
-            "a captured function returns tensors, numbers and strings, in tuples, lists "
-            f"and dicts; got {type(x).__name__}"
-        )
-    return _own_copy(trace, x)
-
-
-def _own_copy(trace: tracing.Trace, x: Any) -> Any:
-    """A replay's outputs are whole, packed arrays that nothing else refers to."""
-    if not isinstance(x, Tensor):
-        return x
-    serial = x._storage.serial
-    whole = x._layout == x._storage.layout and x._layout.is_packed
-    if serial in trace.arguments or (serial in trace.temporaries and not whole):
-        x = x.copy()
-    if x._storage.serial in trace.temporaries:
-        x._storage.weak = False
-    return x
-
-
-def _assignments(trace: tracing.Trace) -> list[Assignment]:
-    """The attributes that the function set, for each replay to set too; `MISSING` if none can."""
-    assignments = []
-    for (_, name), owner in list(trace.guards.written.items()):
-        with tracing.recording(None):
-            value = attributes_of(owner).get(name, MISSING)
-        objects = [x for x in _leaves(value) if not isinstance(x, Watched | Tensor)]
-        if any(calls.tensors_in(attributes_of(x)) for x in objects):
-            value = MISSING
-        assignments.append((owner, name, map_leaves(functools.partial(_own_copy, trace), value)))
-    return assignments
-
-
-def _discard_calls(trace: tracing.Trace) -> list[calls.Call]:
-    """No replay would make its calls again, so a later backward must not find them."""
-    thread = threading.get_ident()
-    left = [
-        call
-        for call in calls.waiting_calls()
-        if call.thread == thread and call.started_at > trace.started_at
-    ]
-    for call in reversed(left):
-        call.discard()
-    return left

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -68,12 +69,28 @@ class Graph:
         traced = Program(
             trace.instructions, trace.arguments, list(trace.state), outputs, trace.slots
         )
-        self.program = optimized(traced, self.backend, passes_for(self.backend))
+        passes = passes_for(self.backend)
+        if passes and self._writes_to_shared_memory():
+            warnings.warn(
+                "a captured function runs unfused, because two of its tensors share memory through "
+                "from_dlpack and it writes to one; import the array once, and take views of that",
+                stacklevel=4,
+            )
+            passes = []
+        self.program = optimized(traced, self.backend, passes)
         self.replay = self.backend.compile(self.program, arguments, [x.array for x in self.state])
         storages = [kept[serial] for serial in self.outputs] + left
         for storage, array in zip(storages, self._replay(arguments), strict=True):
             is_opaque = storage.layout == OPAQUE.layout
             storage.array = array if is_opaque else laid_out(self.backend, array, storage.layout)
+
+    def _writes_to_shared_memory(self) -> bool:
+        """The passes take it that a write to one storage changes no other."""
+        pairs = ((a, b) for a in self.state if a.is_borrowed for b in self.state if a is not b)
+        return any(
+            self.written & {a, b} and self.backend.xp.may_share_memory(a.array, b.array)
+            for a, b in pairs
+        )
 
     def _replay(self, arguments: list[Array]) -> list[Array]:
         state = [storage.array for storage in self.state]

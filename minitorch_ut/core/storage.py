@@ -31,9 +31,8 @@ class Storage:
     """One native array. Views share the holder, so a back end may replace the array on a write."""
 
     __slots__ = (
-        "__weakref__", "array", "backend", "dtype", "is_gradient", "is_owned",
-        "latest_view",
-        "layout", "master", "origin", "serial", "weak", "written_at",
+        "__weakref__", "array", "backend", "dtype", "is_borrowed", "is_gradient", "is_owned",
+        "latest_view", "layout", "master", "origin", "serial", "weak", "written_at",
     )  # fmt: skip
 
     def __init__(self, backend: Backend, array: Array | Slot, weak: bool = False) -> None:
@@ -55,6 +54,8 @@ class Storage:
         self.is_gradient = False
         # Whether a Parameter or a Buffer holds it.
         self.is_owned = False
+        # From DLPack, so that another storage may have the same memory.
+        self.is_borrowed = False
         # The array, a layout, and the back end's view of it with that layout.
         self.latest_view: tuple[Array, Layout, Array] | None = None
 

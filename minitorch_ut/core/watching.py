@@ -44,6 +44,10 @@ class Watched:
         return made
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if (trace := tracing.active()) is not None:
+            with tracing.recording(None):
+                earlier = attributes_of(self).get(name, MISSING)
+            trace.guards.replaced.setdefault((id(self), name), earlier)
         super().__setattr__(name, value)
         _note_change(self, name)
 
@@ -181,6 +185,8 @@ class Guards:
         self.announced: list[Guard] = []
         self.unannounced: list[Guard] = []
         self.written: dict[tuple[int, str], Watched] = {}
+        # What those attributes were before, for a first call that fails.
+        self.replaced: dict[tuple[int, str], Any] = {}
         self.made_within: dict[int, Watched] = {}
         self._noted: set[Hashable] = set()
         self._checked_at, self._announced_hold = -1, False

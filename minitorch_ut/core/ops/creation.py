@@ -193,7 +193,9 @@ def from_dlpack(source: Any) -> Tensor:
     with dispatch.running_on(backend):
         array = backend.from_dlpack(source)
     as_dtype(backend.dtype_of(array))
-    return Tensor._of(Storage(backend, array))
+    storage = Storage(backend, array)
+    storage.is_borrowed = kind != "metal"
+    return Tensor._of(storage)
 
 
 def full(shape: ShapeLike, fill_value: Any, dtype: Any = None, device: str = "cpu") -> Tensor:
