@@ -5,6 +5,7 @@ import itertools
 from unittest import mock
 
 import numpy as np
+import pytest
 
 from minitorch_ut import backends
 from minitorch_ut.backends.compiler import memory
@@ -96,6 +97,12 @@ def as_the_cpu(target):
             table.cache_clear()
             stack.callback(table.cache_clear)
         yield target
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    with as_the_cpu(TARGETS[request.param]) as backend:
+        yield backend
 
 
 def check_promises(group, arrays):

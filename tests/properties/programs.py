@@ -319,7 +319,8 @@ class ExactProgram(Program):
 
     def cast(self):
         x = self.small(self.operand()[0], 255)
-        self.keep(self.converted(x, self.pick(self.DTYPES)), self.bound(x))
+        if (y := self.converted(x, self.pick(self.DTYPES))) is not x:
+            self.keep(y, self.bound(x))
 
     def binary(self, x=None, y=None):
         x = self.operand()[0] if x is None else x

@@ -8,7 +8,7 @@ import minitorch_ut as mt
 from minitorch_ut import layers, ops
 from tests.helpers import normal
 
-SEEDS = 12, 240
+SEEDS = {"device": (4, 240), "target": (8, 600)}
 STEPS, CLASSES = 3, 7
 # For the norm of an error, as a share of the norm of what it is the error of.
 TOLERANCES = {"float32": 2e-4, "bfloat16": 0.08}
@@ -165,7 +165,7 @@ def trained(model, shape, seed, device, dtype, captured=False):
     return found, moves
 
 
-def test_a_random_model(device, seed):
+def check_model(seed, device):
     dtype = "bfloat16" if seed % 3 == 2 else "float32"
     mt.seed(seed)
     batch = 0 if seed % 11 == 10 else 2 + seed % 5
@@ -184,3 +184,11 @@ def test_a_random_model(device, seed):
             error = np.linalg.norm(actual - wanted)
             allowed = TOLERANCES[dtype] * size + STEPS * 2**-24 * weights.get(name, 0)
             assert error <= allowed, f"{name}: {error / size:.3g}; {captured=}"
+
+
+def test_a_random_model(device, seed):
+    check_model(seed, device)
+
+
+def test_the_passes_on_a_random_model(target, seed):
+    check_model(seed, "cpu")
