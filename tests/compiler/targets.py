@@ -5,13 +5,13 @@ import itertools
 from unittest import mock
 
 import numpy as np
-import pytest
 
 from minitorch_ut import backends
 from minitorch_ut.backends.compiler import memory
 from minitorch_ut.backends.compiler.eager import EagerOps
 from minitorch_ut.backends.cpu.primitives import NumpyBackend
-from minitorch_ut.backends.dtypes import FLOAT32, FLOAT64
+from minitorch_ut.backends.cuda.tiling import choose_tiling
+from minitorch_ut.backends.dtypes import FLOAT64
 from minitorch_ut.backends.group import MAX_ACCESSES, MAX_NODES, MAX_ROW
 from minitorch_ut.backends.layout import Layout, packed
 from minitorch_ut.core.ops import positions as position_ops
@@ -49,12 +49,14 @@ class Interpreted(EagerOps, Unfused):
     def absorbs(self, op, x, weight, dtype, activation):
         return activation in (None, "relu")
 
-    def takes_epilogue(self, a, b, group):
-        return False
-
 
 class LikeHopper(Interpreted):
     """Takes every offer that CUDA may take, and at sizes small enough for a test."""
+
+    def group(self, group, arrays):
+        # It refuses what CUDA's threads could not run safely.
+        choose_tiling(group, [0] * len(arrays))
+        super().group(group, arrays)
 
     def partial_count(self, height, width):
         return min(max(1, height // 3), MAX_ROW)
@@ -71,7 +73,7 @@ class LikeHopper(Interpreted):
     def matmul_group(self, a, b, group, arrays):
         stored = {group.accesses[store.access].array for store in group.stores}
         assert not any(np.shares_memory(arrays[i], x) for i in stored for x in (a, b))
-        self.group(group, [self.matmul(a, b, FLOAT32), *arrays[1:]])
+        super().matmul_group(a, b, group, arrays)
 
     def sums_attention_gradients(self):
         return True
@@ -90,19 +92,13 @@ def as_the_cpu(target):
     """Tensors that are made on "cpu" meanwhile belong to `target`."""
     limit = 0 if isinstance(target, LikeHopper) else memory.RECOMPUTED_BYTES
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(backends, "_cpu", lambda: target))
+        stack.enter_context(mock.patch.object(backends, "_cpu", return_value=target))
         stack.enter_context(mock.patch.object(memory, "RECOMPUTED_BYTES", limit))
         # These tables are kept by the name of their device.
         for table in position_ops._turns, position_ops._waves:
             table.cache_clear()
             stack.callback(table.cache_clear)
         yield target
-
-
-@pytest.fixture(params=TARGETS)
-def target(request):
-    with as_the_cpu(TARGETS[request.param]) as backend:
-        yield backend
 
 
 def check_promises(group, arrays):

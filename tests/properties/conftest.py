@@ -1,6 +1,6 @@
 import os
 
-from tests.compiler.targets import target  # noqa: F401
+from tests.compiler.conftest import target  # noqa: F401
 
 # `make properties` sets it.
 IS_LONG = bool(os.environ.get("MINITORCH_UT_LONG_RUN"))

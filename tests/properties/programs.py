@@ -7,7 +7,7 @@ import numpy as np
 from minitorch_ut import ops
 
 LENGTHS = [1, 2, 3, 4, 5, 6, 8, 17, 32, 64, 130]
-# Their reductions need stages: rows too long for registers, of a prime length too, and tall columns.
+# Their reductions need stages: rows too long for registers, one of them prime, and tall columns.
 LONG_SHAPES = [(8209,), (2, 8200), (9000, 2), (3, 70, 48), (300, 2, 16), (2, 2, 4100)]
 
 # None has a jump, and each keeps its values in a modest range.
