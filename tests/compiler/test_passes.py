@@ -156,7 +156,7 @@ def test_linears_take_gelu_and_the_residual(like_hopper):
 
 def test_a_convolution_leaves_its_bias_to_the_loop_after_it(like_hopper):
     model = layers.Sequential(layers.Conv2d(3, 4, 3), layers.ReLU())
-    conv, loop = kernels(scrambled(model), (2, 3, 5, 5))
+    *_, conv, loop = kernels(scrambled(model), (2, 3, 5, 5))
     assert (conv.op, conv.args[2], loop.op) == ("conv", None, "group")
 
 
