@@ -5,7 +5,7 @@ import pytest
 
 import minitorch_ut as mt
 from minitorch_ut import ops
-from minitorch_ut.errors import CaptureError
+from minitorch_ut.errors import CaptureError, IndexRangeError, ShapeError
 from tests.helpers import (
     assert_equal,
     assert_same_state,
@@ -100,6 +100,40 @@ def test_a_function_that_raises_while_traced_changes_no_state(device):
     assert_equal(ops.rand(3, device=device), drawn)
     with pytest.raises(CaptureError, match="has no values"):
         kept[0].numpy()
+
+
+class Tabled(mt.Layer):
+    """Makes its table when it is first called."""
+
+    table = None
+
+    def forward(self, x, ids):
+        if self.table is None:
+            self.table = ops.arange(3) * 2.0
+        return x * self.table[ids]
+
+
+@pytest.mark.parametrize(("ids", "error"), [([0, 1, 2], ShapeError), ([1, 3], IndexRangeError)])
+def test_a_first_call_that_fails_leaves_no_attribute_without_values(ids, error):
+    layer = Tabled()
+    function = mt.capture(layer)(layer)
+    with pytest.raises(error):
+        function(ops.ones(2), np.array(ids))
+    assert_equal(function(ops.ones(2), np.array([1, 2])), [2, 4])
+
+
+def test_tensors_over_one_borrowed_array_keep_the_order_of_reads_and_writes():
+    memory = np.arange(4, dtype=np.float32)
+    whole, tail = mt.from_dlpack(memory), mt.from_dlpack(memory[1:])
+
+    @mt.capture(whole)
+    def function():
+        doubled = tail * 2
+        whole.assign(0)
+        return doubled + 1
+
+    with pytest.warns(UserWarning, match="share memory"):
+        assert_equal(function(), [3, 5, 7])
 
 
 def test_float64_runs_unfused(target, rng):

@@ -139,7 +139,7 @@ class Program:
         self.values.append((x, is_writable))
 
     def reshaped(self, x, shape):
-        """Always a copy, or always a view: a write must not depend on how an op lays out rows."""
+        """Of a copy. Whether a reshape is a view depends on how the device pads its rows."""
         return x.copy().reshape(shape)
 
 
@@ -223,7 +223,7 @@ class SmoothProgram(Program):
             norm = self.pick([ops.rms_norm, lambda *args, eps: ops.layer_norm(*args, bias, eps)])
             y, saved = norm(x, weight, eps=1.0)
             dx = ops.layer_norm_backward(grad, saved, weight_grad=total)
-        for each in (total / x.size**0.5).astype(x.dtype), dx, y:
+        for each in (total * len(total) / x.size).astype(x.dtype), dx, y:
             self.keep(each)
 
     def linear(self):
@@ -261,7 +261,6 @@ class ExactProgram(Program):
         return self.run(arguments, state, steps, 30)
 
     def bound(self, x):
-        # Integers wrap alike in any order, but may have wrapped to any size.
         return self.bounds[x._storage]
 
     def keep(self, x, bound):
@@ -277,8 +276,8 @@ class ExactProgram(Program):
         return x
 
     def reshaped(self, x, shape):
-        y = x.reshape(shape) if self.rng.random() < 0.5 else x.copy().reshape(shape)
-        self.bounds.setdefault(y._storage, self.bound(x))
+        y = super().reshaped(x, shape)
+        self.bounds[y._storage] = self.bound(x)
         return y
 
     def store(self, target, source, adds):
