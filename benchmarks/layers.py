@@ -21,7 +21,7 @@ SHAPES = {
 }
 # In each graph, so that the host's time to launch it does not count.
 PASSES = 16
-SAMPLED = 8
+SAMPLED = 4
 SECONDS_PER_TURN = 0.02
 # The difference allowed in any element, as a share of the largest value.
 TOLERANCES = {"float32": 2e-5, "bfloat16": 3e-2}

@@ -31,7 +31,7 @@ def without_unused(program: Program) -> Program:
 
 
 def without_copies(program: Program) -> Program:
-    """A copy of a packed temporary is a view of it, unless one of the two changes."""
+    """A copy of a packed array is a view of it, unless one of the two changes."""
     usage, slots = Usage(program), program.slots
     sources: dict[int, Source] = {}
     shared: set[int] = set()
@@ -46,7 +46,7 @@ def without_copies(program: Program) -> Program:
             if usage.is_value(slot) and slot not in usage.outputs:
                 # A part would keep all of its source alive.
                 is_worth = whole.nbytes <= max(own.nbytes, SMALL_BYTES)
-                may_share = usage.is_value(ref.slot) and is_worth
+                may_share = not usage.writers[ref.slot] and (is_worth or source not in usage.maker)
             else:
                 may_share = is_alone and whole == own
             if may_share and whole.dtype == own.dtype and layout.is_packed and own.layout.is_packed:
