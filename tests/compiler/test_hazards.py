@@ -86,6 +86,53 @@ def a_total_is_read_between_a_sum_and_its_addition(x, s):
     return seen
 
 
+@hazard()
+def a_sums_input_is_overwritten_before_its_addition(x, s):
+    y = x @ x
+    sums = y.sum(0)
+    y[1] = 9
+    s[0] += sums
+
+
+@hazard()
+def a_write_does_not_move_above_a_read(x, s):
+    first, old = x + 1, s.T.reshape(-1)[1:] * 2
+    s.assign(first)
+    return first, old
+
+
+@hazard()
+def a_product_is_repeated_after_a_write(x, s):
+    first = x @ s
+    s[0] = 5
+    return x @ s - first
+
+
+def weight_gradient(kept, grad, total):
+    ops.linear_backward(grad, ops.linear(kept, grad)[1], weight_grad=total, input_grad=False)
+
+
+@hazard()
+def an_activation_is_not_made_again_from_what_has_changed(x, s):
+    kept, total = s * 2, ops.zeros_like(x)
+    s[0] = 5
+    weight_gradient(kept, x, total)
+    return s + 1, total
+
+
+@hazard()
+def a_weights_gradient_does_not_move_past_its_reader(x, s):
+    weight_gradient(x * 2, x, s)
+    return x + s
+
+
+@hazard()
+def a_weights_gradient_does_not_move_past_a_write_to_its_factor(x, s):
+    weight_gradient(x * 2, s, total := ops.zeros_like(x))
+    s += x
+    return total
+
+
 @hazard((6, MAX_ROW + 8))
 def a_long_rows_scale_is_overwritten_after_a_column_sum(x, s):
     scale = s[:, :1]

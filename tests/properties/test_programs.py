@@ -58,7 +58,8 @@ def allowances(program, exact, rounding):
     rng = np.random.default_rng(1)
 
     def noise(x):
-        return x * (1 + rounding * rng.choice([-1.0, 1.0], x.shape))
+        # Errors of one size could cancel exactly, as in `logsumexp(x) - x`.
+        return x * (1 + rounding * rng.choice([-1.0, 1.0], x.shape) * rng.uniform(0.5, 1.5))
 
     trials = [smooth_results(program, "cpu", "float64", noise=noise) for _ in range(3)]
     for wanted, *moved in zip(exact, *trials, strict=True):
