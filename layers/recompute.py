@@ -3,6 +3,7 @@
 from typing import Any
 
 from minitorch_ut.core import modes
+from minitorch_ut.core.calls import as_gradients_of
 from minitorch_ut.core.layer import Layer, is_saving
 from minitorch_ut.core.members import modules_of
 from minitorch_ut.core.ops.random import drawing_again, keeping_keys
@@ -43,9 +44,11 @@ class Recompute(Layer):
             )
         with before.revisited():
             with modes.enable_grad(), drawing_again(keys):
-                self.layer(*inputs, **options)
+                outputs = self.layer(*inputs, **options)
             finish = self.layer.backward if self.needs_input_grad else self.layer.backpropagate
-            return finish(*grads)
+            with as_gradients_of(outputs, grads):
+                del outputs
+                return finish(*grads)
 
     def _modes(self) -> list[bool]:
         return [module.training for module in modules_of(self.layer)]

@@ -125,7 +125,7 @@ def _program(
 
     def rotary() -> Any:
         turns = new(ROWS, HEAD_WIDTH, dtype=FLOAT32)
-        return emit("rotary", x.reshape(1, ROWS, heads, HEAD_WIDTH), turns, None, heads, 1.0)
+        return emit("rotary", x.reshape(1, ROWS, heads, HEAD_WIDTH), turns, heads, 1.0)
 
     def linear_activation() -> Any:
         return emit("finish_output", emit("linear", x, matrix, bias, None, None)[0], None, kind)

@@ -195,6 +195,9 @@ class MlxBackend(Backend):
         return views.written(base, layout, values)
 
     def _as_array(self, x: Array | Scalar, dtype: DType) -> Array:
+        if isinstance(x, float) and str(x) == "-0.0":
+            # mx.compile would write this constant into its source as the integer -0.
+            x = -mx.array(0.0)
         if not isinstance(x, mx.array):
             x = mx.array(float(x)) if dtype in FLOATS else mx.array(int(x), mx.int64)
         return x.astype(mlx_type(dtype))

@@ -1,9 +1,10 @@
 """What a layer's forward leaves for its backward, and the calls that are still waiting for one."""
 
+import contextlib
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from minitorch_ut.core import tracing
@@ -44,6 +45,7 @@ class Call:
         # The layer of the outermost call around this one, and when that call started.
         self.root: weakref.ref[Layer] = self.layer if parent is None else parent.root
         self.root_started_at: int = self.started_at if parent is None else parent.root_started_at
+        self.parent_started_at = None if parent is None else parent.started_at
         self.inputs = [None if x is None else Spec(x) for x in inputs]
         self.outputs: list[Spec] = []
         self.saves: list[tuple[int, tuple[Any, ...]]] = []
@@ -139,8 +141,8 @@ class CallStack:
     def choose(self, grads: Sequence[Any], parent: Call | None) -> Call:
         """The call that a backward is for, if `parent` is the call whose backward asks.
 
-        That is the latest that the gradients can belong to, among the calls made within `parent`,
-        or else on this thread, or else anywhere.
+        That is the latest that the gradients can belong to, among the calls that `parent` made,
+        or else those within its outermost call, or else on this thread, or else anywhere.
         """
         calls = self.calls[::-1]
         if len(calls) == 1:
@@ -148,7 +150,10 @@ class CallStack:
         thread = threading.get_ident()
         scopes: list[Callable[[Call], bool]] = [lambda call: call.thread == thread, lambda _: True]
         if parent is not None:
-            scopes.insert(0, lambda call: call.root_started_at == parent.root_started_at)
+            scopes[:0] = [
+                lambda call: call.parent_started_at == parent.started_at,
+                lambda call: call.root_started_at == parent.root_started_at,
+            ]
         within = next(scope for scope in scopes if any(map(scope, calls)))
         fitting = (call for call in calls if within(call) and call.could_take(grads))
         return next(fitting, None) or next(filter(within, calls))
@@ -169,6 +174,21 @@ class CallStack:
 
 _lock = threading.RLock()
 _waiting: "weakref.WeakSet[CallStack]" = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def as_gradients_of(outputs: Any, grads: Sequence[Tensor | None]) -> Iterator[None]:
+    """For a forward that has run again: its new calls are later than the gradients know of."""
+    pairs = zip(outputs if isinstance(outputs, tuple) else (outputs,), grads, strict=True)
+    storages = [(output._storage, grad._storage) for output, grad in pairs if grad is not None]
+    before = {grad: grad.origin for _, grad in storages}
+    for output, grad in storages:
+        grad.origin = max(grad.origin, output.origin, key=lambda origin: origin.called_at)
+    try:
+        yield
+    finally:
+        for grad, origin in before.items():
+            grad.origin = origin
 
 
 def waiting_calls() -> list[Call]:

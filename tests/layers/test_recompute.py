@@ -4,7 +4,7 @@ import pytest
 import minitorch_ut as mt
 from minitorch_ut import layers
 from minitorch_ut.core.calls import tensors_in, waiting_calls
-from tests.helpers import assert_close, assert_same_state, small_gpt, training_step
+from tests.helpers import assert_close, assert_same_state, normal, small_gpt, training_step
 
 IDS = np.arange(16).reshape(2, 8)
 
@@ -67,3 +67,49 @@ def test_a_change_of_mode_before_backward():
     layer.layer.eval()
     with pytest.raises(mt.Error, match="its forward cannot be repeated"):
         layer.backward(y)
+
+
+class ByHand(mt.Layer):
+    """Recomputation as a user might write it."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        self.save(x)
+        with mt.no_grad():
+            return self.layer(x)
+
+    def backward(self, grad):
+        with mt.enable_grad():
+            self.layer(*self.saved())
+        return self.layer.backward(grad)
+
+
+@pytest.mark.parametrize("wrap", [layers.Recompute, ByHand])
+def test_a_layer_that_was_also_called_earlier(wrap, rng):
+    shared, x = layers.Tanh(), normal(rng, 3, 4)
+    model = layers.Sequential(shared, wrap(shared))
+    y = model(x)
+    _, grad = mt.mse(y, np.zeros((3, 4)))
+    assert_close(model.backward(grad), grad * (1 - y * y) * (1 - np.tanh(x) ** 2))
+
+
+def test_gradients_still_know_their_calls(rng):
+    class Both(mt.Layer):
+        def __init__(self):
+            super().__init__()
+            self.shared = layers.Tanh()
+
+        def forward(self, a, b):
+            return self.shared(a), self.shared(b)
+
+        def backward(self, a_grad, b_grad):
+            return self.shared.backward(a_grad), self.shared.backward(b_grad)
+
+    model = layers.Recompute(Both())
+    outputs = model(*normal(rng, 2, 3, 4))
+    grads = [mt.mse(y, np.zeros((3, 4)))[1] for y in outputs]
+    for found, grad, y in zip(model.backward(*grads), grads, outputs, strict=True):
+        assert_close(found, grad * (1 - y * y))

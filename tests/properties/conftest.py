@@ -9,8 +9,8 @@ IS_LONG = bool(os.environ.get("MINITORCH_UT_LONG_RUN"))
 def pytest_generate_tests(metafunc):
     """Each module gives its numbers of seeds for a quick run and for a long one.
 
-    A `target` compiles no kernels, so it has time for more than a `device`.
+    A `target` compiles no kernels, nor does float64, so they have time for more than a `device`.
     """
     if "seed" in metafunc.fixturenames:
-        counts = metafunc.module.SEEDS["target" if "target" in metafunc.fixturenames else "device"]
-        metafunc.parametrize("seed", range(counts[IS_LONG]))
+        kind = next((x for x in ("target", "device") if x in metafunc.fixturenames), "float64")
+        metafunc.parametrize("seed", range(metafunc.module.SEEDS[kind][IS_LONG]))

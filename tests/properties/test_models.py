@@ -3,12 +3,13 @@
 import copy
 
 import numpy as np
+import pytest
 
 import minitorch_ut as mt
 from minitorch_ut import layers, ops
 from tests.helpers import normal
 
-SEEDS = {"device": (4, 240), "target": (8, 600)}
+SEEDS = {"device": (4, 240), "target": (8, 600), "float64": (60, 3000)}
 STEPS, CLASSES = 3, 7
 # For the norm of an error, as a share of the norm of what it is the error of.
 TOLERANCES = {"float32": 2e-4, "bfloat16": 0.08}
@@ -165,11 +166,15 @@ def trained(model, shape, seed, device, dtype, captured=False):
     return found, moves
 
 
-def check_model(seed, device):
+def drawn(seed):
     dtype = "bfloat16" if seed % 3 == 2 else "float32"
     mt.seed(seed)
     batch = 0 if seed % 11 == 10 else 2 + seed % 5
-    model, shape = Builder(seed, dtype == "bfloat16").model_and_shape(batch)
+    return *Builder(seed, dtype == "bfloat16").model_and_shape(batch), dtype
+
+
+def check_model(seed, device):
+    model, shape, dtype = drawn(seed)
     exact, exact_moves = trained(model, shape, seed, "cpu", "float64")
     # Some gradients are zero but for rounding, such as that of a bias before a BatchNorm.
     floor = max(np.linalg.norm(x) for x in exact_moves.values()) / 4
@@ -192,3 +197,25 @@ def test_a_random_model(device, seed):
 
 def test_the_passes_on_a_random_model(target, seed):
     check_model(seed, "cpu")
+
+
+def test_gradients_are_the_slope_of_the_loss(seed):
+    """The other tests compare with float64, which takes the same way back through the layers."""
+    model, shape, _ = drawn(seed)
+    model, rng = model.to("cpu", "float64"), np.random.default_rng(seed)
+    x = mt.tensor(rng.normal(size=shape), "float64")
+    labels = rng.integers(CLASSES, size=shape[: 1 if len(shape) == 4 else 2])
+    parameters = [each for each in model.parameters() if not each.frozen]
+    starts = [(each, each.numpy(), rng.normal(size=each.shape)) for each in (x, *parameters)]
+
+    def loss_at(distance):
+        for tensor, start, direction in starts:
+            tensor.assign(start + distance * direction)
+        mt.seed(seed)
+        return mt.cross_entropy(model(x), labels)
+
+    with mt.no_grad():
+        slope = (loss_at(1e-8)[0].item() - loss_at(-1e-8)[0].item()) / 2e-8
+    grads = [model.backward(loss_at(0)[1]), *(each.grad for each in parameters)]
+    found = sum((grad.numpy() * each[2]).sum() for grad, each in zip(grads, starts, strict=True))
+    assert found == pytest.approx(slope, rel=1e-5, abs=1e-6)

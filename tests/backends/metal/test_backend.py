@@ -108,10 +108,9 @@ def test_a_kernel_of_too_many_buffers_is_refused(metal, monkeypatch):
     monkeypatch.setattr(graphs, "MAX_BUFFERS", 8)
     total = ops.ones(4, device=metal)
     step = mt.capture(total)(lambda a, b, c, d: total.assign(total + a * b + c * d))
-    step(*np.ones((4, 4)))
     with pytest.raises(mt.Error, match="kernel of 9 buffers, and Metal allows 8"):
         step(*np.ones((4, 4)))
-    assert total.tolist() == [3] * 4
+    assert total.tolist() == [1] * 4
 
 
 def test_strided_writes_never_scatter_eight_bytes(metal):
