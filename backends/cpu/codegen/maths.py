@@ -43,8 +43,9 @@ def _fit(function: Callable[[float], float], low: float, high: float, degree: in
 
 
 EXP = [1, 1, *_fit(lambda r: (math.expm1(r) - r) / r**2, -0.347, 0.348, 4)]
-# These two are of x squared.
-SMALL_TANH = [1, *_fit(lambda s: (math.tanh(s**0.5) / s**0.5 - 1) / s, 0, 0.4, 4)]
+# (exp(2 r) - 1) / 2 is r, plus r squared times this.
+HALF_EXPM1 = [c * 2 ** (power - 1) for power, c in enumerate(EXP)][2:]
+# Of x squared.
 SMALL_ERF = _fit(lambda s: math.erf(s**0.5) / s**0.5, 0, 1, 6)
 LOG_ERFC = _fit(lambda t: math.log(math.erfc(1 + t)), 0, 3, 8)
 
@@ -99,10 +100,12 @@ def sigmoid(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    size, square = x.call("fabs"), x * x
-    far = 1 - 2 / _one_plus_exp(size + size)
-    result = (square < 0.4).select(size * _polynomial(square, SMALL_TANH), far)
-    return result.call("copysign", x)
+    """e / (e + 1), where e = (exp(2 |x|) - 1) / 2 is found without cancellation."""
+    size = x.call("fabs").at_most(10)
+    shifted = _fma(size, 2 / math.log(2), ROUNDER)
+    r, power = _fma(shifted - ROUNDER, -math.log(2) / 2, size), float_of(bits_of(shifted) << 23)
+    e = _fma(power, _fma(r * r, _polynomial(r, HALF_EXPM1), r), _fma(power, 0.5, -0.5))
+    return (e / (e + 1)).call("copysign", x)
 
 
 def erf(x: Value) -> Value:

@@ -20,6 +20,7 @@ SMALL = 2048
 # Columns in a block: few enough that the cache still holds the lines that a transposing row has
 # touched when the next row needs them; or the column sums; or else any scratch memory.
 TRANSPOSED_BLOCK, SUMMED_BLOCK, LONGEST_BLOCK = 16, 2048, 65536
+SERIES = {"exp", "log", "log1p", "tanh", "sigmoid", "erf", "activation", "activation_backward"}
 
 
 class Walk(NamedTuple):
@@ -68,6 +69,9 @@ def plan(group: Group, lanes: int, workers: int) -> tuple[Form, dict[str, int]]:
     elif is_small and not group.reduces_rows():
         # These compile sooner. A row's sum must not change its order with the number of rows.
         lanes = min(lanes, 8)
+    elif length >= 2 * lanes and not group.reduces_rows() and _has_series(group):
+        # Each term of a series waits for the last, so two vectors at a time fill the gaps.
+        lanes *= 2
     has_whole, has_masked = not is_small, is_small or length % lanes > 0
     walks = tuple(_walk(group, access) for access in group.accesses)
 
@@ -84,6 +88,10 @@ def plan(group: Group, lanes: int, workers: int) -> tuple[Form, dict[str, int]]:
     loops = len(group.rows), len(group.columns), lanes, has_whole, has_masked
     graph = nodes, tuple(group.varies_along_row()), tuple(group.phases()), group.stores
     return Form(*loops, group.dtypes, walks, *graph, tuple(words)), words
+
+
+def _has_series(group: Group) -> bool:
+    return any(node.op in SERIES and node.detail != "relu" for node in group.nodes)
 
 
 def _walk(group: Group, access: Access) -> Walk:
