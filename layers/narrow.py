@@ -48,7 +48,7 @@ def leading_chain(children: Iterable[Iterable[Layer]], x: Any) -> tuple[LinearCh
 
     Each child is given as the layers that it runs, and a chain takes all of those or none.
     """
-    if not isinstance(x, Tensor) or x.ndim == 0:
+    if not isinstance(x, Tensor) or x.ndim == 0 or x.shape[-1] > x._backend.widest_chain:
         return None
     linears: list[Linear] = []
     links: list[Link] = []

@@ -10,6 +10,9 @@ from minitorch_ut.backends.options import Link
 
 
 class ChainOps(DenseOps):
+    # No chain takes a wider input.
+    widest_chain = 0
+
     def chain_length(self, links: Sequence[Link], dtype: DType, rows: int) -> int:
         """How many of the first `links` are quicker as one op."""
         return 0

@@ -70,7 +70,7 @@ class Matmul(NamedTuple):
         return fills and is_cached and (self.widens or self.inner <= MAX_NARROWING_INNER)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Epilogue:
     """A group that fits a matmul, with what its kernel is launched with."""
 
@@ -161,6 +161,7 @@ def _has_aligned_rows(width: int, strides: Shape, offset: int) -> bool:
     return step == 1 and pitch >= width and pitch % ALIGNMENT == offset % ALIGNMENT == 0
 
 
+@functools.lru_cache(maxsize=1024)
 def matmul_of(a: Layout, b: Layout) -> Matmul | None:
     """`a @ b`, if the kernel can multiply matrices that lie so."""
     (height, inner), width = a.shape, b.shape[1]

@@ -93,10 +93,11 @@ class Launcher:
 
         `shared_bytes` is the most dynamic shared memory that it will be launched with.
         """
-        self.prepare([(source, name)])
-        function = self._generated[source, name]
-        if shared_bytes:
-            driver.funcSetAttribute(function.ptr, MAX_DYNAMIC_SHARED_SIZE, shared_bytes)
+        if (function := self._functions.get((source, name))) is None:
+            self.prepare([(source, name)])
+            function = self._functions[source, name] = self._generated[source, name]
+            if shared_bytes:
+                driver.funcSetAttribute(function.ptr, MAX_DYNAMIC_SHARED_SIZE, shared_bytes)
         return function
 
     def run(

@@ -120,7 +120,7 @@ class _Op:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values = self._bind(args, kwargs)
         tensors = [x for x in values.values() if isinstance(x, Tensor)]
-        backend = dispatch._common_backend(self.name, (), tensors)
+        backend = dispatch.common_backend(self.name, (), [x._storage for x in tensors])
         if (trace := tracing.active()) is not None:
             trace.guards.follow(self.definition)
         if (kernel := self._kernel_for(backend, tensors)) is None:

@@ -28,24 +28,21 @@ def run(
     inputs = []
     for arg in args:
         if isinstance(arg, Tensor):
-            inputs.append(arg)
+            inputs.append(arg._storage)
         elif type(arg) is list:
-            inputs += [item for item in arg if isinstance(item, Tensor)]
-    targets = [target for target in updates if target is not None] if updates else []
-    backend = backend or _common_backend(op, args, inputs + targets)
-    for target in targets:
-        if 0 in target._layout.strides and target._layout.repeats_elements:
-            raise ShapeError("cannot write to a broadcast view, whose elements share memory")
+            inputs += [item._storage for item in arg if isinstance(item, Tensor)]
+    targets = _written_storages(updates) if updates else []
+    backend = backend or common_backend(op, args, inputs + targets)
     if (trace := tracing.active()) is not None:
-        for tensor in inputs:
-            trace.read(tensor._storage)
-        for target in targets:
-            trace.write(target._storage)
+        for storage in inputs:
+            trace.read(storage)
+        for storage in targets:
+            trace.write(storage)
     if targets:
         now = tick()
-        for target in targets:
-            target._storage.written_at = now
-            if target._storage.is_owned:
+        for storage in targets:
+            storage.written_at = now
+            if storage.is_owned:
                 last_write[0] = tick()
     if trace is None or trace.executes:
         values = _execute(backend, op, args, updates)
@@ -58,10 +55,20 @@ def run(
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _result(backend: Backend, array: Array, inputs: list[Tensor]) -> Tensor:
-    weak = bool(inputs) and inputs[0]._storage.weak and all(x._storage.weak for x in inputs)
+def _written_storages(updates: Sequence[Tensor | None]) -> list[Storage]:
+    storages = []
+    for target in updates:
+        if target is not None:
+            if 0 in target._layout.strides and target._layout.repeats_elements:
+                raise ShapeError("cannot write to a broadcast view, whose elements share memory")
+            storages.append(target._storage)
+    return storages
+
+
+def _result(backend: Backend, array: Array, inputs: list[Storage]) -> Tensor:
+    weak = bool(inputs) and inputs[0].weak and all(x.weak for x in inputs)
     storage = Storage(backend, array, weak)
-    storage.descend_from(*[x._storage for x in inputs])
+    storage.descend_from(*inputs)
     return Tensor._of(storage)
 
 
@@ -69,7 +76,7 @@ def _execute(
     backend: Backend, op: str, args: tuple[Any, ...], updates: Sequence[Tensor | None]
 ) -> Sequence[Array | None]:
     with running_on(backend):
-        values = getattr(backend, op)(*map_arguments(args, Tensor, native))
+        values = getattr(backend, op)(*_natives(args))
         if type(values) is not tuple:
             values = (values,)
         count = len(values) - len(updates)
@@ -86,6 +93,8 @@ def _execute(
 
 class running_on:  # noqa: N801
     """Gives this thread the device, keeps NumPy quiet about NaN, and words a lack of memory."""
+
+    __slots__ = ("backend", "quiet")
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -104,6 +113,18 @@ class running_on:  # noqa: N801
                 f"out of memory on {self.backend.device}: {str(error).rstrip('.')}; "
                 "use a smaller batch, context or model"
             ) from None
+
+
+def _natives(args: Sequence[Any]) -> list[Any]:
+    """`native` for each tensor, in lists too. Most are whole, and that case needs no call."""
+    mapped = []
+    for arg in args:
+        if isinstance(arg, Tensor):
+            arg = arg._storage.array if arg._layout is arg._storage.layout else native(arg)
+        elif type(arg) is list:
+            arg = _natives(arg)
+        mapped.append(arg)
+    return mapped
 
 
 def native(tensor: Tensor) -> Array:
@@ -144,14 +165,14 @@ def download(tensor: Tensor) -> NDArray[Any]:
         return tensor._backend.download(native(tensor))
 
 
-def _common_backend(op: str, args: tuple[Any, ...], tensors: list[Tensor]) -> Backend:
-    backend = tensors[0]._storage.backend
-    for tensor in tensors:
-        if tensor._storage.backend is not backend:
+def common_backend(op: str, args: tuple[Any, ...], storages: list[Storage]) -> Backend:
+    backend = storages[0].backend
+    for storage in storages:
+        if storage.backend is not backend:
             name = args[0] if op == "elementwise" else "assign" if op == "identity" else op
             raise DeviceError(
-                f"{name}: tensors are on two devices, {backend.device} and {tensor.device}; "
-                "move one with .to(device)"
+                f"{name}: tensors are on two devices, {backend.device} and "
+                f"{storage.backend.device}; move one with .to(device)"
             )
     return backend
 

@@ -18,6 +18,7 @@ from tests.helpers import assert_close, gradients, normal, training_step
 @pytest.fixture
 def fusing(device, replace_op):
     if device != "cuda":
+        replace_op(get_backend(device), "widest_chain", 1024)
         replace_op(get_backend(device), "chain_length", lambda links, *_: min(len(links), 8))
     return device
 

@@ -8,7 +8,14 @@ import numpy as np
 
 from minitorch_ut.backends.composite import Arrays
 from minitorch_ut.backends.contract import Array
-from minitorch_ut.backends.cuda.chains import MAX_LINKS, TILE_ROWS, Chain, is_quicker, longest_chain
+from minitorch_ut.backends.cuda.chains import (
+    MAX_LINKS,
+    TILE_ROWS,
+    WIDEST,
+    Chain,
+    is_quicker,
+    longest_chain,
+)
 from minitorch_ut.backends.cuda.fused.base import FusedOps, can_add_into
 from minitorch_ut.backends.cuda.launch import WARP, address, blocks_for
 from minitorch_ut.backends.dtypes import FLOAT32, DType
@@ -32,6 +39,8 @@ def _links(chain: Chain, *lists: Sequence[Array | None]) -> Any:
 
 
 class ChainOps(FusedOps):
+    widest_chain = max(WIDEST.values())
+
     def _longest_chain(self, links: Sequence[Link], dtype: DType, rows: int) -> int:
         # The composite refuses an unknown activation by name.
         is_known = all(link.activation in (None, *ACTIVATIONS) for link in links)

@@ -1,6 +1,8 @@
 """Large matmuls with a group as their epilogue, by kernels/hopper_dense.cuh."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 from minitorch_ut.backends.composite import Arrays
 from minitorch_ut.backends.contract import Array
@@ -8,6 +10,7 @@ from minitorch_ut.backends.cuda.epilogue_source import KERNEL
 from minitorch_ut.backends.cuda.epilogues import (
     TILE_SIDE,
     Epilogue,
+    Place,
     epilogue_of,
     keeps_input,
     linear_group,
@@ -18,7 +21,7 @@ from minitorch_ut.backends.cuda.launch import address
 from minitorch_ut.backends.cuda.tensor_maps import BOX_BYTES, GROUP, struct_of_places
 from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, DType
 from minitorch_ut.backends.group import Group
-from minitorch_ut.backends.layout import Layout, packed
+from minitorch_ut.backends.layout import Layout, Shape, packed
 from minitorch_ut.backends.options import known_activation
 from minitorch_ut.errors import DeviceError
 
@@ -27,7 +30,21 @@ THREADS, SHARED_BYTES = 3 * GROUP, 28 * BOX_BYTES + 1024
 
 
 def _layout(x: Array) -> Layout:
-    return Layout(x.shape, tuple([stride // x.itemsize for stride in x.strides]))
+    """Of a bfloat16 matrix."""
+    return _in_elements(x.shape, x.strides)
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_elements(shape: Shape, byte_strides: Shape) -> Layout:
+    return Layout(shape, tuple(stride // BFLOAT16.itemsize for stride in byte_strides))
+
+
+@functools.lru_cache(maxsize=1024)
+def _problem(epilogue: Epilogue, factors: tuple[Place, ...], addresses: tuple[int, ...]) -> Any:
+    """The kernel's argument, if it can run there. One step after another has the same addresses."""
+    if not epilogue.can_run_at(factors, addresses):
+        return None
+    return struct_of_places([*factors, *epilogue.places(addresses)], epilogue.fields(addresses))
 
 
 def _fitted(a: Layout, b: Layout, group: Group) -> Epilogue:
@@ -86,12 +103,14 @@ class HopperDenseOps(DenseOps):
         return _fitted(a, b, group).source
 
     def _beats_cublas(self, a: Array, b: Array, bias: Array | None, activation: str | None) -> bool:
+        if bias is None and activation is None:
+            return False
         if len(a) * b.shape[1] < self.processors * TILE_SIDE**2 or not self._multiplies(a, b):
             return False
         matmul = matmul_of(_layout(a), _layout(b))
         if matmul is None or not matmul.is_worthwhile(self.processors):
             return False
-        return activation is not None or (bias is not None and matmul.widens)
+        return activation is not None or matmul.widens
 
     def _multiplies(self, a: Array, b: Array) -> bool:
         return bool(self.capability == 90 and a.dtype == b.dtype == BFLOAT16)
@@ -102,12 +121,11 @@ class HopperDenseOps(DenseOps):
         if epilogue is None:
             return False
         step = -1 if epilogue.matmul.transposed else 1
-        factors = [(address(x), x.shape[::i], x.strides[::i]) for x, i in ((a, 1), (b, step))]
+        factors = (address(a), a.shape, a.strides), (address(b), b.shape[::step], b.strides[::step])
         tile_sums = [self.full(epilogue.tile_sums_shape, 0, FLOAT32) for _ in epilogue.partials]
-        addresses = [address(x) for x in (*arrays, *tile_sums)]
-        if not epilogue.can_run_at(factors, addresses):
+        problem = _problem(epilogue, factors, tuple(map(address, (*arrays, *tile_sums))))
+        if problem is None:
             return False
-        problem = struct_of_places(factors + epilogue.places(addresses), epilogue.fields(addresses))
         kernel = self.launch.generated(epilogue.source, KERNEL, SHARED_BYTES)
         self.launch.run(kernel, epilogue.blocks(self.processors), [problem], THREADS, SHARED_BYTES)
         for (array, _, offset), sums in zip(epilogue.partials, tile_sums, strict=True):

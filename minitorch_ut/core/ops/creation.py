@@ -117,6 +117,8 @@ def as_operands(op: str, *values: Any) -> list[Tensor | Scalar]:
 
 
 def as_tensors(op: str, *values: Any) -> list[Tensor]:
+    if len(values) == 1 and isinstance(values[0], Tensor):
+        return [values[0]]
     operands = as_operands(op, *values)
     like = next(operand for operand in operands if isinstance(operand, Tensor))
     return [

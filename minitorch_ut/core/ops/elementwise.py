@@ -30,9 +30,9 @@ OF_BOOLEANS = COMPARISONS | BITWISE | {"maximum", "minimum", "multiply"}
 
 def apply(op: str, *values: Any) -> Tensor:
     # A residual sum needs no promotion and no broadcasting.
-    if op == "add" and all(type(x) is Tensor for x in values) and are_alike_floats(*values):
-        a, b = values
-        if a._layout == b._layout and not (a.ndim > 2 and lies_channels_last(a)):
+    if op == "add" and type(a := values[0]) is type(b := values[1]) is Tensor:
+        are_alike = a._layout == b._layout and are_alike_floats(a, b)
+        if are_alike and not (a.ndim > 2 and lies_channels_last(a)):
             total: Tensor = dispatch.run("elementwise", op, [a, b], a.dtype, a.dtype)
             return total
     operands = as_operands(op, *values)
