@@ -1,0 +1,88 @@
+"""Side branches of a CUDA graph, for kernels that nothing waits for."""
+
+import itertools
+from dataclasses import dataclass
+
+import cupy
+
+from minitorch_ut.backends.contract import Array, Primitives
+from minitorch_ut.backends.program import AVERAGE, Instruction, Program
+
+# These can write to state alone, such as a gradient buffer that nothing reads until the optimizer
+# runs. If they read no more than so many bytes, they leave much of the GPU idle, so they go on
+# branches of the graph beside the rest. cuDNN's weight gradients do that at larger sizes too.
+BRANCHING_BYTES = {
+    **dict.fromkeys(("accumulate_matmul", "accumulate_rows", "scatter_add", "group"), 4 << 20),
+    "accumulate_conv": 40 << 20,
+}
+STREAMS = 3
+# What branches read cannot be reused until they rejoin; these bound that memory.
+MAX_OPEN, MAX_HELD_BYTES = 3, 96 << 20
+
+
+@dataclass(eq=False)
+class Branch:
+    """An instruction that runs beside the main stream, which has not yet waited for it."""
+
+    done: cupy.cuda.Event
+    reads: set[int]
+    writes: set[int]
+    arrays: list[Array]
+    held_bytes: int
+
+
+class Branches:
+    """Runs instructions on the capturing stream or beside it, with the results of program order."""
+
+    def __init__(self, backend: Primitives, main: cupy.cuda.Stream, state: set[int]) -> None:
+        self.backend, self.main, self.state = backend, main, state
+        self.turns = itertools.cycle([cupy.cuda.Stream(non_blocking=True) for _ in range(STREAMS)])
+        # NCCL has a stream to itself.
+        self.network = cupy.cuda.Stream(non_blocking=True)
+        self.open: list[Branch] = []
+
+    def run(self, instruction: Instruction, arrays: dict[int, Array]) -> None:
+        used, writes = instruction.slots(), set(instruction.slots_written())
+        earlier = [x for x in self.open if x.writes & used or x.reads & writes]
+        size = sum(arrays[slot].nbytes for slot in used - writes)
+        is_aside = writes <= self.state and size <= BRANCHING_BYTES.get(instruction.op, -1)
+        if instruction.op != AVERAGE and not is_aside:
+            self.join(earlier)
+            instruction.run(self.backend, arrays)
+            return
+        holding = [x for x in self.open if x.held_bytes]
+        while (
+            len(holding) >= MAX_OPEN or sum(x.held_bytes for x in holding) + size > MAX_HELD_BYTES
+        ):
+            self.join([holding.pop(0)])
+        stream = self.network if instruction.op == AVERAGE else next(self.turns)
+        for event in (self.main.record(), *(x.done for x in earlier)):
+            stream.wait_event(event)
+        held = [arrays[slot] for slot in used]
+        try:
+            with stream:
+                instruction.run(self.backend, arrays)
+        finally:
+            self.open.append(Branch(stream.record(), used, writes, held, size))
+
+    def join(self, branches: list[Branch]) -> None:
+        for branch in branches:
+            self.main.wait_event(branch.done)
+        self.open = [x for x in self.open if x not in branches]
+
+
+def with_groups_first(program: Program) -> Program:
+    """Starts a small weight gradient after the groups that follow it, which it would slow."""
+
+    def can_wait(earlier: Instruction, group: Instruction) -> bool:
+        op, writes = earlier.op, set(earlier.slots_written())
+        size = sum(program.slots[slot].nbytes for slot in earlier.slots() - writes)
+        is_small = op == "accumulate_matmul" and size <= BRANCHING_BYTES[op]
+        clashes = writes & group.slots() or earlier.slots().intersection(group.slots_written())
+        return is_small and not clashes
+
+    ordered: list[Instruction] = []
+    for each in program.instructions:
+        overtakes = each.op in ("empty", "group") and ordered and can_wait(ordered[-1], each)
+        ordered.insert(len(ordered) - bool(overtakes), each)
+    return program.having(ordered).scheduled()
