@@ -111,6 +111,16 @@ __device__ inline void sum_gradients(float* sums, bool is_first_tile, const Row<
   }
 }
 
+// The compiler would keep each erf from forward, and spill. This makes it work them out again.
+template <typename Activation>
+__device__ inline float forgotten(float x) { return x; }
+
+template <>
+__device__ inline float forgotten<gelu_exact>(float x) {
+  asm volatile("" : "+f"(x));
+  return x;
+}
+
 // Forward on the way in, and backward on the way out. A row past the end adds zeros.
 template <typename L, typename... Rest>
 __device__ inline Row<L::IN> backward_from(const Row<L::IN>& x, const Link* links, i64 row,
@@ -125,7 +135,8 @@ __device__ inline Row<L::IN> backward_from(const Row<L::IN>& x, const Link* link
 #pragma unroll
   for (int j = 0; j < L::OUT; ++j) {
     using Activation = typename L::Activation;
-    grad[j] = Activation::template backward<float>(grad[j], is_relu<Activation> ? y[j] : sums[j]);
+    const float kept = is_relu<Activation> ? y[j] : forgotten<Activation>(sums[j]);
+    grad[j] = Activation::template backward<float>(grad[j], kept);
   }
   const bool is_first_tile = row < i64(gridDim.x) * TILE_ROWS;
   sum_gradients<L>(pass.own_partials() + links->offset, is_first_tile, x, grad, staged);
