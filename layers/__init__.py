@@ -13,20 +13,26 @@ from minitorch_ut.layers.activations import (
 )
 from minitorch_ut.layers.attention import MultiHeadAttention
 from minitorch_ut.layers.batch_norm import BatchNorm1d, BatchNorm2d
+from minitorch_ut.layers.cache import KVCache
 from minitorch_ut.layers.containers import Residual, Sequential
 from minitorch_ut.layers.convolution import Conv1d, Conv2d
 from minitorch_ut.layers.dropout import Dropout
 from minitorch_ut.layers.embedding import Embedding, TiedHead
+from minitorch_ut.layers.group_norm import GroupNorm
 from minitorch_ut.layers.linear import Linear
 from minitorch_ut.layers.normalization import LayerNorm, RMSNorm
 from minitorch_ut.layers.pooling import AvgPool2d, GlobalAvgPool, MaxPool2d
 from minitorch_ut.layers.positions import PositionEmbedding, Rotary, SinusoidalPositions
 from minitorch_ut.layers.recompute import Recompute
+from minitorch_ut.layers.recurrent import GRU, LSTM
 from minitorch_ut.layers.shapes import Add, Concatenate, Flatten
 from minitorch_ut.layers.transformer import TransformerDecoderLayer, TransformerEncoderLayer
+from minitorch_ut.layers.upsampling import ConvTranspose2d, Upsample
 
 __all__ = [
     "GELU",
+    "GRU",
+    "LSTM",
     "Add",
     "AvgPool2d",
     "BatchNorm1d",
@@ -34,10 +40,13 @@ __all__ = [
     "Concatenate",
     "Conv1d",
     "Conv2d",
+    "ConvTranspose2d",
     "Dropout",
     "Embedding",
     "Flatten",
     "GlobalAvgPool",
+    "GroupNorm",
+    "KVCache",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -60,4 +69,5 @@ __all__ = [
     "TiedHead",
     "TransformerDecoderLayer",
     "TransformerEncoderLayer",
+    "Upsample",
 ]

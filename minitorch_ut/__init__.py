@@ -21,11 +21,13 @@ from minitorch_ut.core.modes import (
     synchronize,
 )
 from minitorch_ut.core.module import Module
+from minitorch_ut.core.network import Network
 from minitorch_ut.core.ops.creation import from_dlpack, tensor
 from minitorch_ut.core.ops.random import seed
 from minitorch_ut.core.parameter import Buffer, Parameter
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import Error, GradientError
+from minitorch_ut.testing.check_layer import check_layer
 from minitorch_ut.testing.debug import debug
 from minitorch_ut.testing.explanation import explain
 from minitorch_ut.testing.gradcheck import gradcheck
@@ -43,6 +45,7 @@ from minitorch_ut.training.losses import (
     mse,
 )
 from minitorch_ut.training.muon import Muon
+from minitorch_ut.training.optimizer import Optimizer
 from minitorch_ut.training.optimizers import SGD, Adam, AdamW
 from minitorch_ut.training.parallel import data_parallel
 from minitorch_ut.training.schedules import (
@@ -51,6 +54,7 @@ from minitorch_ut.training.schedules import (
     warmup_linear,
     warmup_stable_decay,
 )
+from minitorch_ut.training.trainer import Trainer
 
 __version__ = "0.1.0"
 
@@ -66,11 +70,15 @@ __all__ = [
     "Layer",
     "Module",
     "Muon",
+    "Network",
+    "Optimizer",
     "Parameter",
     "Tensor",
+    "Trainer",
     "allow_tf32",
     "binary_cross_entropy_with_logits",
     "capture",
+    "check_layer",
     "chunked_cross_entropy",
     "cross_entropy",
     "custom_op",

@@ -1,0 +1,7 @@
+"""GroupNorm."""
+
+from minitorch_ut.core.layer import Layer
+
+
+class GroupNorm(Layer):
+    pass

@@ -1,0 +1,7 @@
+"""Network."""
+
+from minitorch_ut.core.layer import Layer
+
+
+class Network(Layer):
+    pass

@@ -1,0 +1,5 @@
+"""check_layer."""
+
+
+def check_layer() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""Trainer."""
+
+
+class Trainer:
+    pass
