@@ -67,6 +67,7 @@ class Optimizer(Watched, ABC):
         # The steps that each parameter has taken, and then the number skipped.
         self._counts: Tensor = creation.zeros(len(self._parameters) + 1, "int64")
         self._rate: Tensor = creation.full((), self._lr)
+        self._norm: Tensor = creation.zeros(())
         self._trained_masks: dict[tuple[Any, ...], Tensor] = {}
 
     @abstractmethod
@@ -133,12 +134,22 @@ class Optimizer(Watched, ABC):
         """How many steps changed nothing, because their gradients' norm was not finite."""
         return int(self._counts[-1])
 
+    @property
+    def grad_norm(self) -> Tensor:
+        """The norm of the latest step's gradients, before clipping: a float32 scalar on the device.
+
+        It is 0 before the first step, and is not saved. Later steps leave this copy alone.
+        """
+        self._follow_parameters()
+        return self._norm.copy()
+
     def step(self) -> None:
         """Update the parameters that are not frozen, then zero their gradients."""
         tracing.check_now_and_on_replay(self._check_backward_has_run)
         self._follow_parameters()
         trained = [not parameter.frozen for parameter in self._parameters]
         if not any(trained):
+            self._norm.assign(0)
             return
         active = [parameter for parameter in self._parameters if not parameter.frozen]
         parallel.current()._average_gradients(active)
@@ -146,6 +157,8 @@ class Optimizer(Watched, ABC):
         mask = self._trained_mask(trained)
         try:
             norm = dispatch.run("begin_step", grads, self._counts, mask, updates=[self._counts])
+            # Nothing waits for this, so a CUDA graph runs it beside the update.
+            dispatch.run("identity", norm, updates=[self._norm])
             for group in self._groups:
                 if positions := [position for position in group.positions if trained[position]]:
                     self._update(positions, norm, group.options)
@@ -245,7 +258,7 @@ class Optimizer(Watched, ABC):
         with tracing.recording(None):
             if (self._rate.device, self._rate.dtype) != (device, dtype):
                 self._moments = [[x.to(device, dtype) for x in each] for each in self._moments]
-                self._counts = self._counts.to(device)
+                self._counts, self._norm = self._counts.to(device), self._norm.to(device)
                 self._rate = creation.full((), self._lr, dtype, device)
             for group in self._groups:
                 count = self._moment_count(group.options)
@@ -265,7 +278,7 @@ class Optimizer(Watched, ABC):
     def _state_tensors(self) -> list[Tensor]:
         self._follow_parameters()
         moments = [moment for each in self._moments for moment in each]
-        return [*self._parameters, *moments, self._counts, self._rate]
+        return [*self._parameters, *moments, self._counts, self._rate, self._norm]
 
     def _operands(self, positions: list[int], moments: int) -> list[list[Any]]:
         """What an update writes: master weights, bfloat16 copies, gradients, and each moment."""

@@ -78,6 +78,25 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted(device, bad):
     assert_close([a, b], [-0.1, -0.1])
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])
+@pytest.mark.parametrize("captured", [False, True])
+def test_the_gradient_norm_is_that_before_clipping(device, dtype, captured):
+    a, b = weights(device, 0.0, 0.0, dtype=dtype)
+    optimizer = mt.SGD([a, b], 0.1, clip_norm=1.0)
+
+    def step(scale):
+        a.accumulate(scale * 3)
+        b.accumulate(scale * 4)
+        optimizer.step()
+        return optimizer.grad_norm
+
+    step = mt.capture(optimizer)(step) if captured else step
+    norms = [optimizer.grad_norm, *map(step, (1.0, 2.0, math.inf, 3.0)), optimizer.grad_norm]
+    assert_close(norms, [0, 5, 10, math.inf, 15, 15])
+    assert {(x.device, str(x.dtype), x.shape) for x in norms} == {(a.device, "float32", ())}
+    assert optimizer.state_dict().keys() == {"lr", "counts"}
+
+
 def test_a_parameter_unfrozen_later_starts_its_own_count(device):
     a, b = weights(device, 0.0, 1.0)
     optimizer = mt.AdamW([a, b], 0.1, weight_decay=0.5)
