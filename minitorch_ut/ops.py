@@ -33,12 +33,15 @@ from minitorch_ut.core.ops.elementwise import (
     cos,
     erf,
     exp,
+    expm1,
     isfinite,
+    isinf,
     isnan,
     log,
     log1p,
     maximum,
     minimum,
+    rsqrt,
     sigmoid,
     sign,
     sin,
@@ -46,7 +49,13 @@ from minitorch_ut.core.ops.elementwise import (
     tanh,
     where,
 )
-from minitorch_ut.core.ops.indexing import one_hot, scatter_add, take
+from minitorch_ut.core.ops.indexing import (
+    one_hot,
+    scatter_add,
+    take,
+    take_along_axis,
+    take_along_axis_backward,
+)
 from minitorch_ut.core.ops.linalg import matmul
 from minitorch_ut.core.ops.normalization import (
     layer_norm,
@@ -54,9 +63,17 @@ from minitorch_ut.core.ops.normalization import (
     rms_norm,
     rms_norm_backward,
 )
-from minitorch_ut.core.ops.ordering import argsort, cumsum, topk
+from minitorch_ut.core.ops.ordering import argsort, cumsum, sort, topk
+from minitorch_ut.core.ops.padding import pad, repeat, tril
 from minitorch_ut.core.ops.positions import rotary, rotary_backward
-from minitorch_ut.core.ops.random import dropout, dropout_backward, rand, randint, randn
+from minitorch_ut.core.ops.random import (
+    categorical,
+    dropout,
+    dropout_backward,
+    rand,
+    randint,
+    randn,
+)
 from minitorch_ut.core.ops.reductions import (
     all,
     any,
@@ -70,6 +87,7 @@ from minitorch_ut.core.ops.reductions import (
     sum_to,
     var,
 )
+from minitorch_ut.core.ops.rounding import ceil, floor, round
 from minitorch_ut.core.ops.shapes import (
     broadcast_to,
     concatenate,
@@ -102,6 +120,8 @@ __all__ = [
     "batch_norm",
     "batch_norm_backward",
     "broadcast_to",
+    "categorical",
+    "ceil",
     "clip",
     "concatenate",
     "conv2d",
@@ -115,11 +135,14 @@ __all__ = [
     "erf",
     "exp",
     "expand_dims",
+    "expm1",
+    "floor",
     "full",
     "full_like",
     "gelu",
     "gelu_backward",
     "isfinite",
+    "isinf",
     "isnan",
     "layer_norm",
     "layer_norm_backward",
@@ -138,17 +161,21 @@ __all__ = [
     "one_hot",
     "ones",
     "ones_like",
+    "pad",
     "pool2d_backward",
     "rand",
     "randint",
     "randn",
     "relu",
     "relu_backward",
+    "repeat",
     "reshape",
     "rms_norm",
     "rms_norm_backward",
     "rotary",
     "rotary_backward",
+    "round",
+    "rsqrt",
     "scatter_add",
     "sigmoid",
     "sign",
@@ -156,6 +183,7 @@ __all__ = [
     "softmax",
     "softmax_backward",
     "softplus",
+    "sort",
     "split",
     "sqrt",
     "stack",
@@ -165,9 +193,12 @@ __all__ = [
     "swiglu",
     "swiglu_backward",
     "take",
+    "take_along_axis",
+    "take_along_axis_backward",
     "tanh",
     "topk",
     "transpose",
+    "tril",
     "var",
     "where",
     "zeros",

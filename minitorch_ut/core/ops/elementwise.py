@@ -1,12 +1,20 @@
 """Element-wise ops. They broadcast as NumPy's do, and pass NaN on."""
 
+import math
 from typing import Any
 
 from minitorch_ut.backends.dtypes import BOOL, FLOAT32, FLOATS, DType
 from minitorch_ut.backends.views import broadcast_shapes
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.channels import channels_last, channels_second, lies_channels_last
-from minitorch_ut.core.ops.creation import are_alike_floats, as_operands, check_fits, result_dtype
+from minitorch_ut.core.ops.creation import (
+    are_alike_floats,
+    as_operands,
+    as_tensors,
+    check_fits,
+    result_dtype,
+    widened,
+)
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import DTypeError
 
@@ -102,6 +110,21 @@ def exp(x: Any) -> Tensor:
     return apply("exp", x)
 
 
+def expm1(x: Any) -> Tensor:
+    """`exp(x) - 1`, which keeps its precision where `x` is near 0."""
+    x = _as_float("expm1", x)
+    wide = widened(x)
+    size, power = abs(wide), exp(wide)
+    # tanh(x / 2) = (exp(x) - 1) / (exp(x) + 1), and in that form nothing cancels.
+    near = where(size < 1e-18, wide, tanh(wide * 0.5) * (power + 1))
+    return where(size < 1, near, power - 1).astype(x.dtype)
+
+
+def _as_float(op: str, value: Any) -> Tensor:
+    (x,) = as_tensors(op, value)
+    return x if x.dtype in FLOATS else x.astype(FLOAT32)
+
+
 def log(x: Any) -> Tensor:
     return apply("log", x)
 
@@ -112,6 +135,12 @@ def log1p(x: Any) -> Tensor:
 
 def sqrt(x: Any) -> Tensor:
     return apply("sqrt", x)
+
+
+def rsqrt(x: Any) -> Tensor:
+    """`1 / sqrt(x)`."""
+    x = _as_float("rsqrt", x)
+    return apply("divide", 1, sqrt(widened(x))).astype(x.dtype)
 
 
 def sin(x: Any) -> Tensor:
@@ -136,6 +165,11 @@ def erf(x: Any) -> Tensor:
 
 def isnan(x: Any) -> Tensor:
     return apply("isnan", x)
+
+
+def isinf(x: Any) -> Tensor:
+    """Where `x` is infinity of either sign."""
+    return apply("equal", abs(_as_float("isinf", x)), math.inf)
 
 
 def isfinite(x: Any) -> Tensor:

@@ -5,15 +5,19 @@ from typing import Any
 
 from minitorch_ut.backends.composite.sums import RUN
 from minitorch_ut.backends.dtypes import arithmetic_dtype
-from minitorch_ut.backends.views import as_axis
+from minitorch_ut.backends.layout import Shape, packed
+from minitorch_ut.backends.views import ShapeLike, as_axis, as_shape, broadcast_shapes
 from minitorch_ut.core import dispatch
-from minitorch_ut.core.ops.checks import check_sizes
-from minitorch_ut.core.ops.creation import arange, as_floats, as_indices, as_tensors, zeros
+from minitorch_ut.core.ops.checks import check_shape, check_sizes
+from minitorch_ut.core.ops.creation import arange, as_floats, as_indices, as_tensors, widened, zeros
+from minitorch_ut.core.ops.elementwise import where
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ShapeError
 
 # Up to this many rows, as in a batch of tokens, are added straight to their table.
 LONGEST_SCATTER = 1 << 16
+# Up to this many picks from an axis, comparing each with every position beats scattering.
+FEW_PICKS = 8
 
 
 def _move(x: Tensor, start: int, count: int, to: int) -> Tensor:
@@ -47,10 +51,15 @@ def add_to_rows(table: Tensor, ids: Any, rows: Tensor, op: str, what: str) -> No
         return
     # So many terms could overwhelm one row's precision, so they are dealt among copies of it.
     spread = zeros((len(flat) * copies, flat.shape[1]), flat.dtype, flat.device)
-    firsts = gather_rows(arange(len(flat), device=flat.device), ids, op, what) * copies
+    firsts = in_range(ids, len(flat), op, what) * copies
     places = firsts + arange(len(ids), device=flat.device) % copies
     dispatch.run("scatter_add", spread, places, rows, what, updates=[spread])
     flat += spread.reshape(len(flat), copies, flat.shape[1]).sum(1)
+
+
+def in_range(ids: Tensor, count: int, op: str, what: str) -> Tensor:
+    """`ids` as int64. Looking each one up checks, on the device, that it is below `count`."""
+    return gather_rows(arange(count, device=ids.device), ids, op, what)
 
 
 def take(x: Any, indices: Any, axis: int = 0) -> Tensor:
@@ -72,11 +81,71 @@ def scatter_add(x: Any, indices: Any, values: Any, axis: int = 0) -> Tensor:
     return (_move(total, 0, 1, axis).copy() if axis else total).astype(x.dtype)
 
 
+def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Tensor:
+    """Each slice along `axis` at its own indices: for matrices, `y[i, j] = x[i, indices[i, j]]`.
+
+    `indices` has as many axes as `x`, and the others broadcast. With `axis=None`, it has one axis
+    and counts through all the elements. PyTorch calls this `gather`, or `take_along_dim`.
+    """
+    op = "take_along_axis"
+    x, indices = as_tensors(op, x, indices)
+    if axis is None:
+        return take_along_axis(x.reshape(x.size), indices, 0)
+    axis = as_axis(axis, x.ndim, op)
+    _picked_shape(op, x.shape, indices, axis)
+    return gather_rows(x.reshape(x.size), _places(op, x.shape, indices, axis), op, "index")
+
+
+def take_along_axis_backward(
+    grad: Any, indices: Any, shape: ShapeLike, axis: int | None = -1
+) -> Tensor:
+    """Zeros of `shape`, which was the input's, with `grad` added where `indices` picked."""
+    op = "take_along_axis_backward"
+    grad, indices = as_tensors(op, grad, indices)
+    (grad,), shape = as_floats(op, grad), as_shape(shape)
+    if axis is None:
+        return take_along_axis_backward(grad, indices, math.prod(shape), 0).reshape(shape)
+    axis = as_axis(axis, len(shape), op)
+    check_shape(op, "the gradient", grad, _picked_shape(op, shape, indices, axis))
+    if not 0 < grad.shape[axis] <= FEW_PICKS:
+        total = zeros(math.prod(shape), arithmetic_dtype(grad.dtype), grad.device)
+        add_to_rows(total, _places(op, shape, indices, axis), grad, op, "index")
+        return total.reshape(shape).astype(grad.dtype)
+    picks, wide = in_range(indices, shape[axis], op, "index"), widened(grad)
+    positions = _positions(shape, axis, grad.device)
+    ones = [(*[slice(None)] * axis, slice(i, i + 1)) for i in range(grad.shape[axis])]
+    first, *others = (where(picks[one] == positions, wide[one], 0.0) for one in ones)
+    total = sum(others, first)
+    return (total if total.shape == shape else total.sum_to(shape)).astype(grad.dtype)
+
+
+def _picked_shape(op: str, shape: Shape, indices: Tensor, axis: int) -> Shape:
+    if indices.ndim != len(shape):
+        raise ShapeError(f"{op}: indices {indices.shape} need as many axes as the input {shape}")
+    others = (*shape[:axis], indices.shape[axis], *shape[axis + 1 :])
+    return broadcast_shapes(f"{op} (input {shape}, along axis {axis})", others, indices.shape)
+
+
+def _positions(shape: Shape, axis: int, device: str) -> Tensor:
+    """Each element's position along `axis`, ready to broadcast to `shape`."""
+    return arange(shape[axis], device=device).reshape(shape[axis], *[1] * len(shape[axis + 1 :]))
+
+
+def _places(op: str, shape: Shape, indices: Tensor, axis: int) -> Tensor:
+    """Where each pick lies in a packed array of `shape`."""
+    strides = packed(shape).strides
+    places = in_range(indices, shape[axis], op, "index") * strides[axis]
+    for other in range(len(shape)):
+        if other != axis and shape[other] != 1:
+            places = places + _positions(shape, other, indices.device) * strides[other]
+    # A GPU reports a bad index later. Until then it must give NaN, not another slice's element.
+    return where((indices >= 0) & (indices.astype(places.dtype) < shape[axis]), places, -1)
+
+
 def one_hot(ids: Any, num_classes: int, dtype: Any = "int64") -> Tensor:
     """Ids [...] to [..., num_classes], with a 1 at each id."""
     (ids,) = as_tensors("one_hot", ids)
     check_sizes("one_hot", num_classes=num_classes)
-    classes = arange(num_classes, device=ids.device)
-    # Looking each id up checks its range on the device.
-    matches: Tensor = gather_rows(classes, ids, "one_hot", "id")[..., None] == classes
+    checked = in_range(ids, num_classes, "one_hot", "id")
+    matches: Tensor = checked[..., None] == arange(num_classes, device=ids.device)
     return matches.astype(dtype)

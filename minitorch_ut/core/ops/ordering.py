@@ -6,8 +6,8 @@ from minitorch_ut.backends.dtypes import BOOL, FLOATS, INT64
 from minitorch_ut.backends.views import as_axis, as_ints
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.checks import as_flag
-from minitorch_ut.core.ops.creation import arange, as_tensors, zeros_like
-from minitorch_ut.core.ops.indexing import take
+from minitorch_ut.core.ops.creation import as_tensors, zeros_like
+from minitorch_ut.core.ops.indexing import take_along_axis
 from minitorch_ut.core.ops.linalg import as_matrix
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError
@@ -34,6 +34,15 @@ def argsort(x: Any, axis: int = -1, descending: bool = False) -> Tensor:
     return order.swapaxes(axis, -1)
 
 
+def sort(x: Any, axis: int | None = -1, descending: bool = False) -> Tensor:
+    """The values in order along `axis`, or all of them for `None`. NaN is the greatest."""
+    (x,) = as_tensors("sort", x)
+    if axis is None:
+        return sort(x.reshape(x.size), 0, descending)
+    axis, descending = as_axis(axis, x.ndim, "sort"), as_flag("sort", "descending", descending)
+    return take_along_axis(x, argsort(x, axis, descending), axis)
+
+
 def topk(x: Any, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
     """The `k` largest values along `axis`, in order, and their positions."""
     (x,) = as_tensors("topk", x)
@@ -42,9 +51,7 @@ def topk(x: Any, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, 
     if not 0 <= k <= width:
         raise ArgumentError(f"topk: k must be from 0 to the axis's length, {width}; got {k}")
     order = argsort(last, descending=as_flag("topk", "largest", largest))[..., :k]
-    starts = arange(len(as_matrix(order)), device=x.device).reshape(*last.shape[:-1], 1) * width
-    values = take(last.reshape(x.size), order + starts)
-    return values.swapaxes(axis, -1), order.swapaxes(axis, -1)
+    return take_along_axis(last, order).swapaxes(axis, -1), order.swapaxes(axis, -1)
 
 
 def cumsum(x: Any, axis: int | None = None) -> Tensor:

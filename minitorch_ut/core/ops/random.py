@@ -1,6 +1,7 @@
 """Random tensors and dropout, drawn from one counter for each device."""
 
 import functools
+import math
 import numbers
 import secrets
 from collections.abc import Callable, Iterator
@@ -19,14 +20,15 @@ from minitorch_ut.backends.dtypes import (
     arithmetic_dtype,
     as_dtype,
 )
-from minitorch_ut.backends.views import ShapeLike, as_ints, as_shape
+from minitorch_ut.backends.views import ShapeLike, as_axis, as_ints, as_shape
 from minitorch_ut.core import dispatch, tracing
-from minitorch_ut.core.ops.checks import as_gradient, as_number
-from minitorch_ut.core.ops.creation import as_floats, check_fits
+from minitorch_ut.core.ops.checks import as_gradient, as_number, check_sizes
+from minitorch_ut.core.ops.creation import as_floats, check_fits, widened
 from minitorch_ut.core.ops.dense import check_residual
-from minitorch_ut.core.ops.elementwise import minimum
+from minitorch_ut.core.ops.elementwise import log, log1p, maximum, minimum, where
+from minitorch_ut.core.ops.indexing import in_range
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.errors import ArgumentError, DTypeError, OrderError
+from minitorch_ut.errors import ArgumentError, DTypeError, OrderError, ShapeError
 
 LARGEST_BFLOAT16_BELOW_ONE = 1 - 2**-8
 
@@ -168,6 +170,30 @@ def randint(
     parts = (rand((3, *as_shape(shape)), device=device) * 2**21).astype("int64")
     bits = (parts[0] * 2**21 + parts[1]) * 2**21 + parts[2]
     return (bits % (high - low) + low).astype(dtype)
+
+
+def categorical(logits: Any, axis: int = -1, num_samples: int | None = None) -> Tensor:
+    """A class drawn from `softmax(logits, axis)` for each slice: int64, without that axis.
+
+    With `num_samples`, a last axis holds that many independent draws. A class whose logit is -inf
+    is never drawn. A slice that is all -inf, or has a NaN, raises as an index out of range does.
+    """
+    op = "categorical"
+    (logits,) = as_floats(op, logits)
+    axis = as_axis(axis, logits.ndim, op)
+    if (classes := logits.shape[axis]) == 0:
+        raise ShapeError(f"{op}: there is no class along axis {axis} of shape {logits.shape}")
+    rows = widened(logits).transpose(*(i for i in range(logits.ndim) if i != axis), axis)
+    shape = rows.shape
+    if num_samples is not None:
+        check_sizes(op, num_samples=num_samples)
+        rows, shape = rows[..., None, :], (*shape[:-1], num_samples, classes)
+    # The Gumbel-max trick. Huge logits would swallow the noise, so the peak is taken off first.
+    peak = rows.max(-1, keepdims=True)
+    uniform = maximum(rand(shape, rows.dtype, rows.device), 2.0**-25)
+    scores = where(rows == peak, 0.0, rows - peak) - log(-log1p(-uniform))
+    drawn = where(peak[..., 0] > -math.inf, scores.argmax(-1), -1)
+    return in_range(drawn, classes, op, f"{op}: logits have a NaN or are all -inf, so the draw")
 
 
 def as_seed(owner: str, given: Any) -> int:

@@ -8,7 +8,7 @@ from minitorch_ut.backends.layout import Shape
 from minitorch_ut.backends.views import ShapeLike, as_axes, as_axis, as_shape, broadcasts_to
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.checks import as_flag
-from minitorch_ut.core.ops.creation import as_floats, as_tensors, widened
+from minitorch_ut.core.ops.creation import as_floats, as_tensors, widened, zeros
 from minitorch_ut.core.ops.elementwise import exp, isfinite, log, where
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ShapeError
@@ -24,7 +24,12 @@ def _reduce(op: str, x: Tensor, axis: Axes, keepdims: bool, dtype: DType) -> Ten
     axes, keepdims = _axes(op, x, axis), as_flag(op, "keepdims", keepdims)
     if op != "sum" and 0 in [x.shape[i] for i in axes]:
         raise ShapeError(f"{op}: there is no element along axes {axes} of shape {x.shape}")
-    kept: Tensor = dispatch.run("reduce", op, x, axes, dtype)
+    kept: Tensor
+    if op != "sum" and x.size == 0:
+        # The result is empty too, which MLX refuses.
+        kept = zeros([1 if i in axes else n for i, n in enumerate(x.shape)], dtype, x.device)
+    else:
+        kept = dispatch.run("reduce", op, x, axes, dtype)
     if keepdims:
         return kept
     return kept.reshape([length for i, length in enumerate(x.shape) if i not in axes])
