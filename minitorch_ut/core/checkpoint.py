@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from minitorch_ut import files
 from minitorch_ut.core import tracing
 from minitorch_ut.core.members import named_tensors_of
-from minitorch_ut.core.module import Module
+from minitorch_ut.core.module import Mismatches, Module
+from minitorch_ut.core.ops.checks import as_flag
 from minitorch_ut.errors import ArgumentError, DTypeError, FileError
 
 FORMAT, VERSION = "minitorch_ut", 1
@@ -47,15 +48,19 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     )
 
 
-def load(model: Any, path: str | os.PathLike[str]) -> None:
+def load(model: Any, path: str | os.PathLike[str], strict: bool = True) -> Mismatches:
     """Set a module or an optimizer from a file of `save`, or a module from a run's checkpoint.
 
     It keeps its device and precision. A mismatch lists every name at fault, and changes nothing.
+    With `strict=False`, what matches is loaded, and the names of the rest are in the result's lists
+    `missing`, `unexpected` and `mismatched`. A damaged file is an error either way.
     """
     _check_owner("load", model)
     tensors = read(Path(path), is_of_model).tensors
+    # A subclass's own `load_state_dict` may take no `strict`, and return nothing.
+    options = {} if as_flag("mt.load", "strict", strict) else {"strict": False}
     try:
-        model.load_state_dict(tensors)
+        return model.load_state_dict(tensors, **options) or Mismatches([], [], [])
     except ArgumentError as error:
         raise FileError(f"{path}: {error}") from None
 

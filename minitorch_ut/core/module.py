@@ -1,8 +1,9 @@
 """Module: an owner of parameters, buffers and other modules."""
 
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from minitorch_ut.backends import get_backend
 from minitorch_ut.backends.dtypes import FLOAT32, FLOAT64, FLOATS, DType, as_dtype
@@ -19,6 +20,20 @@ FOREIGN_SETTINGS = {
     "requires_grad": ".freeze() or .unfreeze()",
     "trainable": ".freeze() or .unfreeze()",
 }
+
+
+class Mismatches(NamedTuple):
+    """The names that loading left out. It is false if there are none."""
+
+    # The model has these, and the state does not.
+    missing: list[str]
+    # The state has these, and the model does not.
+    unexpected: list[str]
+    # Both have these, but in different shapes, or as floats where the model has integers.
+    mismatched: list[str]
+
+    def __bool__(self) -> bool:
+        return any(self)
 
 
 class Module(Holder):
@@ -68,13 +83,18 @@ class Module(Holder):
         """Copies of the parameters and buffers; for bfloat16 ones, of their float32 values."""
         return {name: tensor._precise().copy() for name, tensor in named_tensors_of(self).items()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Set every parameter and buffer, from tensors or arrays; on a mismatch, set none."""
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Mismatches:
+        """Set every parameter and buffer, from tensors or arrays; on a mismatch, set none.
+
+        With `strict=False`, set those whose names and shapes match, and leave the others as they
+        are. Their names are in the result's lists `missing`, `unexpected` and `mismatched`.
+        """
         tracing.forbid("load_state_dict")
         own = named_tensors_of(self)
-        values = matched_state(type(self).__name__, own, state)
+        values, mismatches = matching_state(type(self).__name__, own, state, strict)
         for name, x in values.items():
             own[name].assign(x.to(own[name].device) if isinstance(x, Tensor) else x)
+        return mismatches
 
     def zero_grad(self) -> None:
         """Zero the gradients, and discard calls that have had no backward."""
@@ -152,21 +172,38 @@ def zero_gradients(parameters: Sequence[Parameter]) -> None:
 
 def matched_state(owner: str, own: Mapping[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
     """`state` as tensors and arrays, if it has just the names and shapes of `own`."""
+    return matching_state(owner, own, state, strict=True)[0]
+
+
+def matching_state(
+    owner: str, own: Mapping[str, Any], state: Mapping[str, Any], strict: bool
+) -> tuple[dict[str, Any], Mismatches]:
+    """What in `state` fits `own`, as tensors and arrays, and the names of the rest."""
     values = {
         name: x._precise() if isinstance(x, Tensor) else creation.host_array(x, None, _kept(x))
         for name, x in state.items()
+        if name in own
     }
-    problems = [f"{name} is missing" for name in own if name not in values]
+    missing = [name for name in own if name not in state]
+    unexpected = [name for name in state if name not in own]
+    misfits = {}
     for name, x in values.items():
-        if name not in own:
-            problems.append(f"{name} is extra")
-        elif x.shape != own[name].shape:
-            problems.append(f"{name} has shape {x.shape}, expected {own[name].shape}")
+        if x.shape != own[name].shape:
+            misfits[name] = f"{name} has shape {x.shape}, expected {own[name].shape}"
         elif x.dtype in FLOATS and own[name].dtype not in FLOATS:
-            problems.append(f"{name} holds floats, expected {own[name].dtype}")
-    if problems:
+            misfits[name] = f"{name} holds floats, expected {own[name].dtype}"
+    mismatches = Mismatches(missing, unexpected, list(misfits))
+    if as_flag("load", "strict", strict) and mismatches:
+        problems = [f"{name} is missing" for name in missing] + list(misfits.values())
+        problems += [f"{name} is extra" for name in unexpected]
         raise ArgumentError(f"cannot load into {owner}: {'; '.join(problems)}")
-    return values
+    if own and len(misfits) == len(values):
+        warnings.warn(
+            f"nothing was loaded into {owner}: it has names such as {next(iter(own))!r}, and the "
+            f"state has none of them in the same shape, but such as {next(iter(state), None)!r}",
+            stacklevel=3,
+        )
+    return {name: x for name, x in values.items() if name not in misfits}, mismatches
 
 
 def _kept(x: Any) -> DType:

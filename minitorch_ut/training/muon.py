@@ -10,14 +10,15 @@ import numpy as np
 
 from minitorch_ut import ops
 from minitorch_ut.backends.dtypes import DType, arithmetic_dtype
+from minitorch_ut.backends.layout import Shape
 from minitorch_ut.backends.options import SgdOptions
 from minitorch_ut.core import tracing
 from minitorch_ut.core.ops.checks import as_flag, as_number, check_sizes
 from minitorch_ut.core.ops.creation import tensor
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, ShapeError
-from minitorch_ut.training.optimizer import Common, Optimizer
-from minitorch_ut.training.optimizers import run_sgd
+from minitorch_ut.training.optimizer import Common
+from minitorch_ut.training.optimizers import BuiltIn, run_sgd
 
 # Of the quintic that pushes singular values towards 1.
 COEFFICIENTS = 3.4445, -4.7750, 2.0315
@@ -43,7 +44,7 @@ class MuonOptions(NamedTuple):
     adjust_lr_fn: str
 
 
-class Muon(Optimizer):
+class Muon(BuiltIn):
     """Momentum, whose step is made nearly orthogonal. It is for the matrices of hidden Linears.
 
     Train embeddings, heads, gains and biases with an `AdamW` beside it. `adjust_lr_fn` may be
@@ -64,8 +65,8 @@ class Muon(Optimizer):
         clip_value: float | None = None,
     ) -> None:
         defaults = dict(weight_decay=weight_decay, momentum=momentum, nesterov=nesterov)
-        iteration = {"ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
-        super().__init__(params, lr, clip_norm, clip_value, defaults | iteration)
+        settings = defaults | {"ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
+        super().__init__(params, lr, clip_norm=clip_norm, clip_value=clip_value, **settings)
         for parameter in self._parameters:
             if parameter.ndim != 2 or parameter.size == 0:
                 raise ShapeError(
@@ -84,8 +85,8 @@ class Muon(Optimizer):
         nesterov = as_flag("Muon", "nesterov", given["nesterov"])
         return MuonOptions(*common, decay, momentum, nesterov, given["ns_steps"], adjustment)
 
-    def _moment_count(self, options: MuonOptions) -> int:
-        return 1
+    def _moment_shapes(self, shape: Shape, options: MuonOptions) -> list[Shape]:
+        return [shape]
 
     def _update(self, positions: list[int], norm: Tensor, options: MuonOptions) -> None:
         # Matrices of one shape are stacked, so that each op serves them all.

@@ -1,26 +1,35 @@
 """What all optimizers share: groups, the learning rate, clipping and skipped steps."""
 
+import functools
 import itertools
 import math
 import threading
 import warnings
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from minitorch_ut.backends.layout import Shape
+from minitorch_ut.backends.views import as_shape
 from minitorch_ut.core import calls, dispatch, interruptions, tracing
 from minitorch_ut.core.graphs import mark_partial
 from minitorch_ut.core.layer import Layer
-from minitorch_ut.core.module import matched_state, zero_gradients
+from minitorch_ut.core.module import Mismatches, matching_state, zero_gradients
 from minitorch_ut.core.ops import creation
 from minitorch_ut.core.ops.checks import as_number
 from minitorch_ut.core.parameter import Parameter
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.core.watching import Guard, Watched
-from minitorch_ut.errors import ArgumentError, DeviceError, DTypeError, OrderError
+from minitorch_ut.errors import ArgumentError, DeviceError, DTypeError, OrderError, ShapeError
 from minitorch_ut.training import parallel
+from minitorch_ut.training.update_rule import (
+    EXAMPLE,
+    REQUIRED,
+    RuleOptions,
+    run_update,
+    signature_of,
+)
 
 # A group's share of the learning rate, and the limits of the gradients' norm and of each element.
 Common = tuple[float, float, float]
@@ -36,10 +45,15 @@ class Group(NamedTuple):
     options: Any
 
 
-class Optimizer(Watched, ABC):
-    """Each of its arguments but `params` is also an attribute, which can be set between steps.
+class Optimizer(Watched):
+    """The base of all optimizers. For your own, subclass it and write `update`.
 
-    A group that was given a value of its own keeps that.
+    `params` is parameters, or groups such as `{"params": [...], "lr": ..., "weight_decay": ...}`.
+    `clip_norm` scales all the gradients down together so that their norm is at most that, and
+    `clip_value` then clamps each element. `settings` are the keyword arguments of `update`.
+
+    Each argument but `params` is also an attribute, which can be set between steps. A group that
+    was given a value of its own keeps that.
     """
 
     __unwatched__ = frozenset({"_lr", "lr", "_moments", "_trained_masks"})
@@ -48,14 +62,16 @@ class Optimizer(Watched, ABC):
     def __init__(
         self,
         params: Iterable[Any],
-        lr: float,
-        clip_norm: float | None,
-        clip_value: float | None,
-        defaults: dict[str, Any],
+        lr: float | None = None,
+        *,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+        **settings: Any,
     ) -> None:
         tracing.forbid("making an optimizer")
         self._name = type(self).__name__
-        self._lr = as_number(self._name, "lr", lr)
+        defaults = self._with_defaults(settings if lr is None else settings | {"lr": lr})
+        self._lr = as_number(self._name, "lr", defaults.pop("lr", None))
         self._parameters: tuple[Parameter, ...] = ()
         self._groups = tuple([self._add_group(given, defaults) for given in self._listed(params)])
         self._apply(defaults | {"clip_norm": clip_norm, "clip_value": clip_value})
@@ -70,16 +86,67 @@ class Optimizer(Watched, ABC):
         self._norm: Tensor = creation.zeros(())
         self._trained_masks: dict[tuple[Any, ...], Tensor] = {}
 
-    @abstractmethod
+    def update(self, *tensors: Any, **settings: Any) -> Any:
+        """The new weight and then each new moment, for one parameter. Write it in `ops`.
+
+        Name the moments after the gradient, and the settings with their defaults after a bare `*`,
+        as in `def update(self, weight, grad, momentum, *, lr, step, beta=0.9)`. `weight` is the
+        master value, `grad` is clipped, and moments start at zero. `lr`, the group's rate, is a
+        scalar tensor. So is `step`, which you may leave out; it is 1 at a parameter's first step.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no update")
+
+    def moment_shapes(self, shape: Shape) -> Sequence[Shape]:
+        """Override this if a moment has another shape than its weight, as Adafactor's have."""
+        return [shape] * len(self._signature.moments)
+
+    # Our own optimizers override the next four, to check their settings and to run as one kernel.
+
+    def _with_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
+        name, kind = self._name, type(self)
+        if kind.update is Optimizer.update:
+            raise ArgumentError(f"{name} has no update; write one in a subclass: `{EXAMPLE}`")
+        self._signature = signature_of(name, self.update)
+        settings = {"lr": self._signature.lr} | self._signature.settings
+        for each in settings:
+            if each in ("params", "clip_norm", "clip_value") or (
+                hasattr(kind, each) and getattr(kind, each) is not Optimizer.lr
+            ):
+                raise ArgumentError(
+                    f"{name}.{each} already has a meaning, so it cannot be a setting of update; "
+                    "rename it, or if it is a default, give that in update's signature"
+                )
+        if unknown := [each for each in given if each not in settings]:
+            raise ArgumentError(
+                f"{name} has no setting {unknown[0]!r}; it has {', '.join(settings)}, "
+                "clip_norm and clip_value"
+            )
+        settings |= given
+        if missing := [each for each, value in settings.items() if value is REQUIRED]:
+            raise ArgumentError(f"{name}: pass {missing[0]}=, which has no default in update")
+        return settings
+
     def _group_options(self, common: Common, **given: Any) -> Any:
-        """The checked options of one group, as its op takes them."""
+        """The options of one group, as `_update` takes them."""
+        return RuleOptions(*common, tuple(given.items()))
 
-    @abstractmethod
-    def _moment_count(self, options: Any) -> int: ...
+    def _moment_shapes(self, shape: Shape, options: Any) -> list[Shape]:
+        shapes, names = self.moment_shapes(shape), self._signature.moments
+        if len(shapes) != len(names):
+            raise ShapeError(
+                f"{self._name}.moment_shapes must give a shape for each of {names}, got {shapes}"
+            )
+        return [as_shape(each) for each in shapes]
 
-    @abstractmethod
     def _update(self, positions: list[int], norm: Tensor, options: Any) -> None:
         """Step these parameters and zero their gradients."""
+        scalars = {"lr": self._rate * options.lr_scale}
+        for position in positions:
+            if self._signature.takes_step:
+                scalars["step"] = self._counts[position].astype(self._rate.dtype)
+            update = functools.partial(self.update, **scalars)
+            parameter, moments = self._parameters[position], self._moments[position]
+            run_update(self._name, update, parameter, moments, norm, options)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._setting_names:
@@ -179,33 +246,46 @@ class Optimizer(Watched, ABC):
     def _named_state(self) -> dict[str, Tensor]:
         state = {"lr": creation.tensor(self._lr, "float64"), "counts": self._counts}
         places = self._moment_places(self._counts.numpy())
-        return state | {name: self._moments[i][j] for name, (i, j) in places.items()}
+        return state | {name: self._moments[i][j] for name, (i, j, _) in places.items()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from `state_dict` of an optimizer made the same way; on a mismatch, set none."""
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Mismatches:
+        """Continue from `state_dict` of an optimizer made the same way; on a mismatch, set none.
+
+        With `strict=False`, a parameter whose moments do not match starts afresh, and the names at
+        fault are returned. If the number of parameters differs, their order says nothing, and all
+        start afresh.
+        """
         tracing.forbid("load_state_dict")
-        counts = np.asarray(state.get("counts", []))
-        places = self._moment_places(counts) if counts.shape == self._counts.shape else {}
-        own = {name: self._parameters[position] for name, (position, _) in places.items()}
-        values = matched_state(self._name, {"lr": self._rate, "counts": self._counts} | own, state)
+        counts = np.array(state.get("counts", []))
+        if counts.shape != self._counts.shape:
+            counts = np.zeros(self._counts.shape, np.int64)
+        places = self._moment_places(counts)
+        own: dict[str, Any] = {"lr": self._rate, "counts": self._counts}
+        own |= {name: np.broadcast_to(0.0, shape) for name, (_, _, shape) in places.items()}
+        values, mismatches = matching_state(self._name, own, state, strict)
+        counts[[position for name, (position, _, _) in places.items() if name not in values]] = 0
         self._follow_parameters()
-        self.lr = float(values["lr"])
-        self._counts.assign(counts)
+        self.lr = float(values.get("lr", self._lr))
+        self._counts.assign(counts if "counts" in values else 0)
         for moment in itertools.chain(*self._moments):
             moment.assign(0)
-        for name, (position, index) in places.items():
+        for name, (position, index, shape) in self._moment_places(self._counts.numpy()).items():
             moments = self._moments[position]
             if index == len(moments):
-                moments.append(creation.zeros_like(self._parameters[position]._precise()))
+                moments.append(creation.zeros(shape, self._rate.dtype, self._rate.device))
             moments[index].assign(np.asarray(values[name]))
+        return mismatches
 
-    def _moment_places(self, counts: Any) -> dict[str, tuple[int, int]]:
+    def _moment_places(self, counts: Any) -> dict[str, tuple[int, int, Shape]]:
         """Only a parameter that has taken a step has moments to keep."""
         return {
-            f"moments.{position}.{index}": (position, index)
+            f"moments.{position}.{index}": (position, index, shape)
             for group in self._groups
             for position in group.positions
-            for index in range(self._moment_count(group.options) if counts[position] else 0)
+            if counts[position]
+            for index, shape in enumerate(
+                self._moment_shapes(self._parameters[position].shape, group.options)
+            )
         }
 
     def _limit(self, name: str, value: float | None) -> float:
@@ -261,11 +341,11 @@ class Optimizer(Watched, ABC):
                 self._counts, self._norm = self._counts.to(device), self._norm.to(device)
                 self._rate = creation.full((), self._lr, dtype, device)
             for group in self._groups:
-                count = self._moment_count(group.options)
                 for position in group.positions:
                     parameter, moments = self._parameters[position], self._moments[position]
-                    while len(moments) < count and not parameter.frozen:
-                        moments.append(creation.zeros_like(parameter._precise()))
+                    if not (moments or parameter.frozen):
+                        shapes = self._moment_shapes(parameter.shape, group.options)
+                        moments += [creation.zeros(shape, dtype, device) for shape in shapes]
 
     def _trained_mask(self, trained: list[bool]) -> Tensor:
         device = self._counts.device

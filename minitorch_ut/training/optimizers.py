@@ -1,13 +1,10 @@
-"""SGD, AdamW and Adam, with PyTorch's formulas.
+"""SGD, AdamW and Adam, with PyTorch's formulas."""
 
-All take parameters, or groups such as `{"params": [...], "lr": ..., "weight_decay": ...}`.
-`clip_norm` scales all the gradients down together so that their norm is at most that, and
-`clip_value` then clamps each element.
-"""
-
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
+from minitorch_ut.backends.layout import Shape
 from minitorch_ut.backends.options import AdamWOptions, SgdOptions
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.ops.checks import as_flag, as_number
@@ -19,7 +16,20 @@ from minitorch_ut.training.optimizer import Common, Optimizer
 SMALLEST_EPS = 2e-38
 
 
-class SGD(Optimizer):
+class BuiltIn(Optimizer):
+    """An optimizer that runs as the back end's own kernels, and so has no `update`."""
+
+    def _with_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
+        if type(self).update is not Optimizer.update:
+            warnings.warn(
+                f"{self._name}.step() never calls its update, since it runs a built-in kernel; "
+                "for a rule of your own, subclass mt.Optimizer",
+                stacklevel=4,
+            )
+        return given
+
+
+class SGD(BuiltIn):
     """`velocity = momentum * velocity + grad + weight_decay * w`, then `w -= lr * velocity`.
 
     With `nesterov`, the step looks ahead: it adds the gradient to `momentum * velocity` once more.
@@ -37,7 +47,7 @@ class SGD(Optimizer):
         clip_value: float | None = None,
     ) -> None:
         defaults = {"momentum": momentum, "weight_decay": weight_decay, "nesterov": nesterov}
-        super().__init__(params, lr, clip_norm, clip_value, defaults)
+        super().__init__(params, lr, clip_norm=clip_norm, clip_value=clip_value, **defaults)
 
     def _group_options(self, common: Common, **given: Any) -> SgdOptions:
         momentum = as_number("SGD", "momentum", given["momentum"], high=1)
@@ -47,11 +57,11 @@ class SGD(Optimizer):
             raise ArgumentError("SGD: nesterov needs a momentum above 0")
         return SgdOptions(*common, momentum, decay, float(nesterov))
 
-    def _moment_count(self, options: SgdOptions) -> int:
-        return 1 if options.momentum else 0
+    def _moment_shapes(self, shape: Shape, options: SgdOptions) -> list[Shape]:
+        return [shape] if options.momentum else []
 
     def _update(self, positions: list[int], norm: Tensor, options: SgdOptions) -> None:
-        operands = self._operands(positions, self._moment_count(options))
+        operands = self._operands(positions, 1 if options.momentum else 0)
         if not options.momentum:
             operands.append([None] * len(positions))
         run_sgd(operands, self._rate, norm, options)
@@ -63,7 +73,7 @@ def run_sgd(operands: list[list[Any]], rate: Tensor, norm: Tensor, options: SgdO
     dispatch.run("sgd", *operands, rate, norm, options, updates=updates)
 
 
-class AdamW(Optimizer):
+class AdamW(BuiltIn):
     """Adam with decoupled decay: `w -= lr * (mean / (sqrt(square) + eps) + weight_decay * w)`."""
 
     def __init__(
@@ -78,7 +88,7 @@ class AdamW(Optimizer):
         clip_value: float | None = None,
     ) -> None:
         defaults = {"betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, lr, clip_norm, clip_value, defaults)
+        super().__init__(params, lr, clip_norm=clip_norm, clip_value=clip_value, **defaults)
 
     def _group_options(self, common: Common, **given: Any) -> AdamWOptions:
         betas, owner = given["betas"], self._name
@@ -93,8 +103,8 @@ class AdamW(Optimizer):
             )
         return AdamWOptions(*common, beta1, beta2, eps, decay, 0.0)
 
-    def _moment_count(self, options: AdamWOptions) -> int:
-        return 2
+    def _moment_shapes(self, shape: Shape, options: AdamWOptions) -> list[Shape]:
+        return [shape, shape]
 
     def _update(self, positions: list[int], norm: Tensor, options: AdamWOptions) -> None:
         operands = self._operands(positions, 2)

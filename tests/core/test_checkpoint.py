@@ -157,3 +157,28 @@ def test_only_a_file_is_ever_replaced(make):
 def test_swapped_arguments():
     with pytest.raises(TypeError, match="takes a module or an optimizer, and then a path"):
         mt.save("file", small_gpt())
+
+
+def test_loading_without_strictness_returns_what_did_not_match(device, dtype, tmp_path):
+    old = layers.Sequential({"body": layers.Linear(2, 3), "head": layers.Linear(3, 4)})
+    old.gone = mt.Buffer([1.0])
+    new = layers.Sequential({"body": layers.Linear(2, 3), "head": layers.Linear(5, 4)})
+    new.added = mt.Buffer([2.0])
+    before = new.to(device, dtype).state_dict()
+    mt.save(old, tmp_path / "file")
+    with pytest.raises(mt.Error, match="added is missing"):
+        mt.load(new, tmp_path / "file")
+    found = mt.load(new, tmp_path / "file", strict=False)
+    assert found
+    assert (found.missing, found.unexpected, found.mismatched) == (
+        ["added"],
+        ["gone"],
+        ["head.weight"],
+    )
+    loaded = {name: old.state_dict()[name] for name in ("body.weight", "body.bias", "head.bias")}
+    assert_same_state(new.state_dict(), before | loaded)
+    assert not mt.load(old, tmp_path / "file", strict=False)
+    with pytest.warns(
+        UserWarning, match="nothing was loaded into Linear: .*'weight'.*'body.weight'"
+    ):
+        new.body.load_state_dict(old.state_dict(), strict=False)
