@@ -317,3 +317,63 @@ def test_dlpack_both_ways(torch, device, dtype):
     assert (ours.device, ours.dtype) == (device, dtype)
     assert theirs.tolist() == [[0, 0, 7], [0, 5, 0]]
     assert_equal(ours.T, theirs.tolist())
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("smoothing", [0, 0.2])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("soft", [False, True])
+def test_every_form_of_cross_entropy(torch, device, rng, soft, weighted, smoothing, reduction):
+    x, weight = normal(rng, 3, 4, 5) * 3, rng.random(5) if weighted else None
+    targets = rng.dirichlet(np.ones(5), (3, 4)) if soft else np.arange(12).reshape(3, 4) % 5
+    options = {"label_smoothing": smoothing, "ignore_index": -100 if soft else 2}
+
+    def theirs(reduction, denominator=1):
+        logits, wanted = as_torch(torch, x), as_torch(torch, targets).detach()
+        loss = torch.nn.functional.cross_entropy(
+            logits.movedim(-1, 1),
+            wanted.movedim(-1, 1) if soft else wanted,
+            as_torch(torch, weight).detach() if weighted else None,
+            reduction=reduction,
+            **options,
+        )
+        (loss / denominator).sum().backward()
+        return loss.detach() / denominator, logits.grad
+
+    def ours(logits, targets, **more):
+        return mt.cross_entropy(
+            logits, targets, weight=weight, reduction=reduction, **options, **more
+        )
+
+    logits, undivided = mt.tensor(x, device=device), "none" if reduction == "none" else "sum"
+    for found, expected in (
+        (ours(logits, targets), theirs(reduction)),
+        (mt.capture()(ours)(logits, targets), theirs(reduction)),
+        (ours(logits.copy(), targets, denominator=7, overwrite=True), theirs(undivided, 7)),
+    ):
+        for result, wanted in zip(found, expected, strict=True):
+            assert_close(result, wanted)
+
+
+def test_ops_of_numpys_names(torch, device, rng):
+    values, indices = normal(rng, 2, 4, 5) * 4, rng.integers(4, size=(2, 9, 5))
+    values[0, 0] = 0.5, 1.5, -2.5, np.inf, np.nan
+    x, theirs = mt.tensor(values, device=device), as_torch(torch, values)
+    pad, widths = torch.nn.functional.pad, [(0, 0), (3, 0), (1, 2)]
+    pairs = [
+        (getattr(mt.ops, name)(x), getattr(torch, name)(theirs))
+        for name in ("floor", "ceil", "round", "rsqrt", "expm1", "isinf", "tril")
+    ]
+    modes = {"constant": "constant", "edge": "replicate", "reflect": "reflect", "wrap": "circular"}
+    pairs += [(mt.ops.pad(x, widths, a), pad(theirs, (1, 2, 3, 0), b)) for a, b in modes.items()]
+    picked, grad = theirs.gather(1, torch.tensor(indices)), normal(rng, *indices.shape)
+    picked.backward(as_torch(torch, grad))
+    grad = mt.tensor(grad, device=device)
+    pairs += [
+        (mt.ops.sort(x, 1, descending=True), theirs.sort(1, descending=True).values),
+        (mt.ops.repeat(x, 3, 1), theirs.repeat_interleave(3, 1)),
+        (mt.ops.take_along_axis(x, indices, 1), picked),
+        (mt.ops.take_along_axis_backward(grad, indices, x.shape, 1), theirs.grad),
+    ]
+    for found, expected in pairs:
+        assert_close(found, expected.detach(), terms=0)

@@ -10,16 +10,16 @@ from typing import Any, ParamSpec
 
 from minitorch_ut import ops
 from minitorch_ut.backends.dtypes import arithmetic_dtype
-from minitorch_ut.backends.views import as_ints
 from minitorch_ut.core import dispatch
 from minitorch_ut.core.layer import Layer, as_input
 from minitorch_ut.core.ops.checks import as_flag, as_number, check_shape, check_sizes
-from minitorch_ut.core.ops.creation import as_floats, as_indices, as_tensors, widened
+from minitorch_ut.core.ops.creation import as_floats, as_tensors, widened
 from minitorch_ut.core.ops.linalg import as_matrix
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, DTypeError, ShapeError
 from minitorch_ut.layers import Linear, TiedHead
 from minitorch_ut.training import parallel
+from minitorch_ut.training.targets import Targets, classified
 
 Arguments = ParamSpec("Arguments")
 CHUNK_LOGITS = 1 << 29
@@ -31,7 +31,7 @@ def _over_ranks(
     @functools.wraps(loss_of)
     def averaged(*args: Arguments.args, **options: Arguments.kwargs) -> tuple[Tensor, Tensor]:
         loss, grad = loss_of(*args, **options)
-        if (world := parallel.current())._awaits_backward():
+        if options.get("reduction") != "none" and (world := parallel.current())._awaits_backward():
             world._average([loss])
         grad._storage.is_gradient = True
         return loss, grad
@@ -48,21 +48,34 @@ def cross_entropy(
     *,
     denominator: Any = None,
     label_smoothing: float = 0.0,
+    weight: Any = None,
+    reduction: str = "mean",
 ) -> tuple[Tensor, Tensor]:
-    """The mean of `-log softmax(logits)[target]`, for logits [..., classes] and targets [...].
+    """The mean of `-log softmax(logits)[target]`, and its gradient for logits [..., classes].
 
-    Targets equal to `ignore_index` count for nothing. `denominator` replaces the number of the
-    others. With `overwrite`, the gradient takes the logits' memory. `label_smoothing` spreads
-    that share of each target evenly over the classes.
+    `targets` are classes [...], of which those equal to `ignore_index` count for nothing; or
+    probabilities [..., classes], whose loss is `-sum(targets * log softmax(logits))`.
+    `label_smoothing` spreads that share of each target evenly over the classes. `weight` [classes]
+    multiplies each class's term. With `overwrite`, the gradient takes the logits' memory.
+
+    `reduction` is one of these, and `denominator` replaces what it divides by:
+
+    - "mean" divides by the number of targets. With `weight` and integer targets, it divides by the
+      sum of their weights instead, as PyTorch does.
+    - "sum" divides by 1.
+    - "none" divides by 1, and gives a loss for each target. The gradient is that of their sum, so
+      each row of it belongs to one loss: for `(losses * w).sum()`, pass on `grad * w[..., None]`.
+      In a data-parallel job, these losses are this rank's own.
     """
-    op = "cross_entropy"
+    op, options = "cross_entropy", (weight, ignore_index, label_smoothing, reduction)
     overwrite = as_flag(op, "overwrite", overwrite)
-    logits, targets, ignored, smoothing = _classified(
-        op, "logits [..., classes]", logits, targets, ignore_index, label_smoothing
+    logits, wanted = classified(op, "logits [..., classes]", logits, targets, *options)
+    wanted.check_classes(logits.shape[-1])
+    count = _divisor(wanted, denominator, logits, is_whole=True)
+    loss, grad = wanted.loss(as_matrix(logits), slice(None), count, overwrite)
+    return loss.reshape(logits.shape[:-1] if reduction == "none" else ()), grad.reshape(
+        logits.shape
     )
-    count = _denominator(op, denominator, logits, lambda: _count(targets, ignored))
-    loss, grad = _cross_entropy(as_matrix(logits), targets, ignored, count, overwrite, smoothing)
-    return loss, grad.reshape(logits.shape)
 
 
 def chunked_cross_entropy(
@@ -73,46 +86,49 @@ def chunked_cross_entropy(
     *,
     denominator: Any = None,
     label_smoothing: float = 0.0,
+    weight: Any = None,
+    reduction: str = "mean",
     rows: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`cross_entropy(head(hidden), targets)`, `rows` at a time, so the logits never exist whole.
 
     It also runs `head.backward`, and gives the gradient of `hidden` [..., width]; or `None`, when
     `head` saves nothing, as in eval mode. `head` must treat each row by itself. By default, a chunk
-    has up to 2 ** 29 logits.
+    has up to 2 ** 29 logits. With `reduction="none"`, the head has had the gradient of the losses'
+    sum by the time that they are returned, so it is too late to weight them.
     """
-    op = "chunked_cross_entropy"
+    op, options = "chunked_cross_entropy", (weight, ignore_index, label_smoothing, reduction)
     if not isinstance(head, Layer):
         raise DTypeError(f"{op}: head must be an mt.Layer, got {type(head).__name__}")
     rows = rows_in_a_chunk(head) if rows is None else rows
     check_sizes(op, rows=rows)
-    hidden, targets, ignored, smoothing = _classified(
-        op, "hidden [..., width]", as_input(head, hidden), targets, ignore_index, label_smoothing
+    hidden, wanted = classified(
+        op, "hidden [..., width]", as_input(head, hidden), targets, *options
     )
     inputs, waiting, losses, grads = as_matrix(hidden), len(head.__calls__.calls), [], []
     for start in range(0, max(len(inputs), 1), rows):
         part = slice(start, start + rows)
         logits = head(inputs[part])
-        if not isinstance(logits, Tensor) or logits.shape[:-1] != targets[part].shape:
+        if not isinstance(logits, Tensor) or logits.shape[:-1] != inputs[part].shape[:1]:
             raise ShapeError(f"{op}: head must give one tensor, [rows, classes] for [rows, width]")
         if start == 0:
+            wanted.check_classes(logits.shape[-1])
             is_shared = parallel.current()._awaits_backward()
-            count = _denominator(op, denominator, logits, lambda: _count(targets, ignored))
-            if count is None and len(inputs) > rows:
-                count = ops.maximum(_count(targets, ignored), 1).astype(
-                    arithmetic_dtype(logits.dtype)
-                )
+            count = _divisor(wanted, denominator, logits, is_whole=len(inputs) <= rows)
         # Any other head may have saved its output, or given back its input.
         overwrite = type(head) in (Linear, TiedHead) and not getattr(head, "activation", None)
-        loss, grad = _cross_entropy(logits, targets[part], ignored, count, overwrite, smoothing)
+        loss, grad = wanted.loss(logits, part, count, overwrite)
         losses.append(loss)
         if len(head.__calls__.calls) > waiting:
             grads.append(head.backward(grad))
         del logits, grad
 
-    loss = sum(losses[1:], losses[0])
-    if is_shared:
-        parallel.current()._average([loss])
+    if reduction == "none":
+        loss = ops.concatenate(losses).reshape(hidden.shape[:-1])
+    else:
+        loss = sum(losses[1:], losses[0])
+        if is_shared:
+            parallel.current()._average([loss])
     if not grads:
         return loss, None
     return loss, (grads[0] if len(grads) == 1 else ops.concatenate(grads)).reshape(hidden.shape)
@@ -124,40 +140,19 @@ def rows_in_a_chunk(head: Layer) -> int:
     return 1 << max((CHUNK_LOGITS // max(classes, 1)).bit_length() - 1, 0)
 
 
-def _classified(
-    op: str, expected: str, x: Any, targets: Any, ignore_index: int, label_smoothing: float
-) -> tuple[Tensor, Tensor, int, float]:
-    """The arguments, checked, with the targets in one row."""
-    (x,) = as_floats(op, as_tensors(op, x, targets)[0])
-    targets = as_indices(op, "targets", targets, x)
-    if x.ndim == 0 or x.shape[-1] == 0 or targets.shape != x.shape[:-1]:
-        raise ShapeError(
-            f"{op}: expected {expected} and targets [...], got {x.shape} and {targets.shape}"
-        )
-    dtype = "int32" if targets.dtype == "uint8" else targets.dtype
-    (ignored,) = as_ints((ignore_index,), f"{op}: ignore_index")
-    smoothing = as_number(op, "label_smoothing", label_smoothing, high=1)
-    return x, targets.reshape(targets.size).astype(dtype), ignored, smoothing
-
-
-def _count(targets: Tensor, ignored: int) -> Tensor:
-    count: Tensor = dispatch.run("count_targets", targets, ignored)
+def _divisor(wanted: Targets, given: Any, logits: Tensor, is_whole: bool) -> Tensor | None:
+    """Of a cross-entropy. `None` leaves the kernel to count, or else divides by nothing."""
+    op, dtype, world = wanted.op, arithmetic_dtype(logits.dtype), parallel.current()
+    if wanted.reduction == "none":
+        return _given_denominator(op, given, logits, may_be_zero=False)
+    if wanted.reduction == "sum" and given is None:
+        # The ranks' losses and gradients are averaged, and that must give their sum.
+        share = 1 / world.size if world._awaits_backward() else 1
+        return ops.full((), share, dtype, logits.device)
+    count = _denominator(op, given, logits, lambda: wanted.count(dtype))
+    if count is None and not (is_whole and wanted.suit_the_kernel):
+        return _or_one(wanted.count(dtype))
     return count
-
-
-def _cross_entropy(
-    rows: Tensor,
-    targets: Tensor,
-    ignored: int,
-    count: Tensor | None,
-    overwrite: bool,
-    smoothing: float,
-) -> tuple[Tensor, Tensor]:
-    arguments = rows, targets, ignored, count
-    if overwrite and rows._storage.master is None:
-        return dispatch.run("cross_entropy", *arguments, True, smoothing, updates=[rows]), rows
-    loss, grad = dispatch.run("cross_entropy", *arguments, False, smoothing)
-    return loss, grad
 
 
 @_over_ranks
@@ -222,19 +217,29 @@ def _pair(op: str, x: Any, y: Any, denominator: Any) -> tuple[Tensor, Tensor, An
 
 def _denominator(op: str, given: Any, like: Tensor, count: Callable[[], Tensor]) -> Tensor | None:
     """`None` stands for the plain count."""
-    dtype, world = arithmetic_dtype(like.dtype), parallel.current()
-    number: Tensor | None = None
-    if given is not None:
-        if (
-            not isinstance(given, Tensor)
-            and as_number(op, "denominator", given) == 0
-            and world.size == 1
-        ):
-            raise ArgumentError(f"{op}: denominator must be more than 0")
-        number = as_tensors(op, like, given)[1].astype(dtype)
-        check_shape(op, "denominator", number, ())
+    world = parallel.current()
+    number = _given_denominator(op, given, like, may_be_zero=world.size > 1)
     if not world._awaits_backward():
         return number
-    shared = count().astype(dtype) if number is None else number.copy()
+    shared = count().astype(arithmetic_dtype(like.dtype)) if number is None else number.copy()
     world._average([shared])
-    return ops.maximum(shared, 1 / world.size) if number is None else shared
+    return _or_one(shared) if number is None else shared
+
+
+def _given_denominator(op: str, given: Any, like: Tensor, may_be_zero: bool) -> Tensor | None:
+    if given is None:
+        return None
+    if (
+        not isinstance(given, Tensor)
+        and as_number(op, "denominator", given) == 0
+        and not may_be_zero
+    ):
+        raise ArgumentError(f"{op}: denominator must be more than 0")
+    number = as_tensors(op, like, given)[1].astype(arithmetic_dtype(like.dtype))
+    check_shape(op, "denominator", number, ())
+    return number
+
+
+def _or_one(count: Tensor) -> Tensor:
+    """With nothing to count, a loss and its gradient are 0, not NaN."""
+    return ops.where(count == 0, 1.0, count)

@@ -90,6 +90,40 @@ def test_overwrite_reuses_the_logits(device, dtype, rng, transposed):
     assert_equal([grad, logits], [expected[1].numpy()] * 2)
 
 
+@pytest.mark.parametrize("captures", [False, True])
+def test_weights_soft_targets_and_each_loss_by_hand(device, dtype, captures):
+    def losses(x):
+        weight, labels = [1, 3, 0.5], [1, 2, -100]
+        return (
+            mt.cross_entropy(x, labels, weight=weight),
+            mt.cross_entropy(x, labels, reduction="none"),
+            mt.cross_entropy(x, labels, reduction="sum"),
+            mt.cross_entropy(x[:2], [[0, 0.25, 0.75], [0, 0, 0]], weight=weight),
+            mt.cross_entropy(x.copy(), [-100] * 3, overwrite=True, weight=weight),
+        )
+
+    x = mt.tensor([[-np.inf, 0, 0], [-np.inf, 7, 7], [np.nan, 0, 0]], dtype, device)
+    rows, ln2 = np.array([[0, -0.5, 0.5], [0, 0.5, -0.5], [0, 0, 0]]), math.log(2)
+    expected = [
+        (ln2, rows * [[3], [0.5], [0]] / 3.5),
+        ([ln2, ln2, 0], rows),
+        (2 * ln2, rows),
+        (1.125 * ln2 / 2, [[0, -0.09375, 0.09375], [0, 0, 0]]),
+        (0, rows * 0),
+    ]
+    results = (mt.capture()(losses) if captures else losses)(x)
+    for (loss, grad), (wanted, wanted_grad) in zip(results, expected, strict=True):
+        assert (loss.dtype, grad.dtype) == ("float32", dtype)
+        assert_close(loss, wanted)
+        assert_close(grad, wanted_grad, dtype)
+
+
+@pytest.mark.parametrize("options", [{"weight": [1, 2]}, {"reduction": "none"}])
+def test_a_label_out_of_range_outside_the_kernel(device, options):
+    with pytest.raises(IndexError, match="target 2 is out of range; expected 0 to 1"):
+        mt.cross_entropy(mt.tensor([[0.0, 0]], device=device), [2], **options)[0].item()
+
+
 def test_mse(device, dtype):
     loss, grad = mt.mse(mt.tensor([1, 3], dtype, device), np.array([0.0, 0.0]))
     assert (loss.item(), loss.dtype, grad.tolist(), grad.dtype) == (5, "float32", [1, 3], dtype)
@@ -105,6 +139,10 @@ def test_mse(device, dtype):
         (lambda: mt.cross_entropy(np.ones((2, 3)), np.ones(2)), "targets must be integers"),
         (lambda: mt.cross_entropy(np.ones((2, 3)), [0, 1, 2]), r"got \(2, 3\) and \(3,\)"),
         (lambda: mt.cross_entropy(np.ones(2), 0, denominator=0), "more than 0"),
+        (lambda: mt.cross_entropy(np.ones(2), np.ones(3)), "probabilities of 3 classes"),
+        (lambda: mt.cross_entropy(np.ones(2), np.ones(2), 0), "ignore_index is for integer"),
+        (lambda: mt.cross_entropy(np.ones(2), 0, weight=[1.0]), r"weight has shape \(1,\)"),
+        (lambda: mt.cross_entropy(np.ones(2), 0, reduction=None), "reduction must be 'mean'"),
     ],
 )
 def test_mistakes_name_their_cause(mistake, message):
@@ -127,6 +165,8 @@ def test_binary_cross_entropy_at_the_extremes(device):
         lambda x, y: mt.huber(x, y, 0.3, denominator=5),
         lambda x, y: mt.binary_cross_entropy_with_logits(x, abs(y) % 1, pos_weight=[1.0, 2, 3]),
         lambda x, _: mt.cross_entropy(x, [2, -100, 0, 1], label_smoothing=0.3),
+        lambda x, _: mt.cross_entropy(x, [2, -100, 0, 1], label_smoothing=0.3, weight=[1, 0, 3]),
+        lambda x, y: mt.cross_entropy(x, abs(y), weight=[0.1, 2, 3], reduction="sum"),
     ],
 )
 def test_each_gradient_is_its_losss_own(device, dtype, rng, loss_of):
@@ -148,7 +188,15 @@ def test_each_gradient_is_its_losss_own(device, dtype, rng, loss_of):
 
 
 @pytest.mark.parametrize("rows", [None, 1, 4, 15])
-@pytest.mark.parametrize("options", [{}, {"denominator": 3, "label_smoothing": 0.1}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"denominator": 3, "label_smoothing": 0.1},
+        {"weight": np.arange(7) / 100},
+        {"reduction": "none"},
+    ],
+)
 @pytest.mark.parametrize(
     "make_head",
     [
