@@ -4,12 +4,29 @@ import math
 from typing import Any
 
 from minitorch_ut import ops
+from minitorch_ut.backends.layout import Shape
 from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.ops.checks import as_flag, check_sizes
 from minitorch_ut.core.ops.windows import as_sizes, check_padding_name
 from minitorch_ut.core.parameter import Parameter, grad_buffer
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, ShapeError
+
+
+def check_channels(name: str, in_channels: int, out_channels: int, groups: int) -> None:
+    check_sizes(name, in_channels=in_channels, out_channels=out_channels, groups=groups)
+    if in_channels % groups or out_channels % groups:
+        raise ArgumentError(
+            f"{name}: {groups} groups do not divide both {in_channels} in_channels and "
+            f"{out_channels} out_channels"
+        )
+
+
+def first_weights(shape: Shape, outputs: int, bias: bool) -> tuple[Parameter, Parameter | None]:
+    """A weight of `shape` and a bias, from PyTorch's uniform distribution."""
+    span = 2 * math.prod(shape[1:]) ** -0.5
+    weight = Parameter((ops.rand(shape) - 0.5) * span)
+    return weight, Parameter((ops.rand(outputs) - 0.5) * span) if bias else None
 
 
 class Convolution(Layer):
@@ -29,13 +46,7 @@ class Convolution(Layer):
     ) -> None:
         super().__init__()
         name, count = type(self).__name__, len(self._axes)
-        check_sizes(name, in_channels=in_channels, out_channels=out_channels, groups=groups)
-        bias = as_flag(name, "bias", bias)
-        if in_channels % groups or out_channels % groups:
-            raise ArgumentError(
-                f"{name}: {groups} groups do not divide both {in_channels} in_channels and "
-                f"{out_channels} out_channels"
-            )
+        check_channels(name, in_channels, out_channels, groups)
         self.stride = as_sizes(name, "stride", stride, count)
         self.dilation, self.groups = as_sizes(name, "dilation", dilation, count), groups
         if isinstance(padding, str):
@@ -44,10 +55,9 @@ class Convolution(Layer):
             padding = as_sizes(name, "padding", padding, count, least=0)
         self.padding = padding
 
-        inputs = in_channels // groups, *as_sizes(name, "kernel_size", kernel_size, count)
-        bound = math.prod(inputs) ** -0.5
-        self.weight = Parameter((ops.rand((out_channels, *inputs)) - 0.5) * (2 * bound))
-        self.bias = Parameter((ops.rand(out_channels) - 0.5) * (2 * bound)) if bias else None
+        kernel = as_sizes(name, "kernel_size", kernel_size, count)
+        shape = out_channels, in_channels // groups, *kernel
+        self.weight, self.bias = first_weights(shape, out_channels, as_flag(name, "bias", bias))
 
     def forward(self, x: Tensor) -> Tensor:
         channels = self.weight.shape[1] * self.groups

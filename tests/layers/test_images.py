@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import minitorch_ut as mt
-from minitorch_ut import layers
+from minitorch_ut import layers, ops
 from minitorch_ut.core.ops.channels import lies_channels_last
 from tests.helpers import assert_close, assert_equal, normal
 
@@ -49,3 +49,22 @@ def test_recomputing_moves_the_statistics_once(device, rng):
     layer, x = layers.Recompute(layers.BatchNorm1d(3)).to(device), normal(rng, 6, 3)
     layer.backward(layer(x))
     assert layer.layer.running_mean.tolist() == pytest.approx(0.1 * x.mean(0), abs=1e-6)
+
+
+@pytest.mark.parametrize("axis", range(4))
+def test_a_concatenation_and_its_parts_keep_that_order(axis, device, rng):
+    image = normal(rng, 2, 4, 3, 5)
+    x = layers.Conv2d(4, 4, 1).to(device)(image)
+    joined = ops.concatenate([x, image], axis)
+    assert lies_channels_last(joined)
+    assert_equal(joined, np.concatenate([x, image], axis))
+    assert all(lies_channels_last(ops.relu(part) + 1) for part in ops.split(joined, 2, axis))
+
+
+def test_upsampling_keeps_that_order(device, rng):
+    both = layers.Upsample(scale_factor=2), layers.Upsample(5, mode="bilinear")
+    x = layers.Conv2d(4, 4, 1).to(device)(normal(rng, 2, 4, 3, 3))
+    for layer in *both, layers.ConvTranspose2d(4, 4, 2, 2), layers.GroupNorm(2, 4):
+        y = layer.to(device)(x)
+        assert lies_channels_last(y)
+        assert lies_channels_last(layer.backward(y))

@@ -15,6 +15,9 @@ def channels_second(x: Tensor) -> Tensor:
 
 
 def lies_channels_last(x: Tensor) -> bool:
+    """There may be gaps, as when `x` is some of the channels of a concatenation."""
     if x.ndim < 3 or x.strides[1] != 1 or x._layout.is_packed:
         return False
-    return channels_last(x)._layout.is_packed
+    shape, strides, _ = channels_last(x)._layout
+    steps = [stride for length, stride in zip(shape, strides, strict=True) if length > 1]
+    return 0 not in steps and steps == sorted(steps, reverse=True)

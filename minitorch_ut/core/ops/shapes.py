@@ -6,6 +6,7 @@ from typing import Any
 
 from minitorch_ut.backends.views import ShapeLike, as_axis, as_ints
 from minitorch_ut.core import dispatch
+from minitorch_ut.core.ops.channels import channels_last, channels_second, lies_channels_last
 from minitorch_ut.core.ops.creation import as_tensors, result_dtype
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ShapeError
@@ -23,6 +24,10 @@ def concatenate(tensors: Sequence[Any], axis: int = 0) -> Tensor:
     if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         shapes = ", ".join(str(part.shape) for part in parts)
         raise ShapeError(f"concatenate: shapes may differ only along axis {axis}, got {shapes}")
+    if any(map(lies_channels_last, parts)):
+        turned = [channels_last(part) for part in parts]
+        axis = (0, parts[0].ndim - 1, *range(1, parts[0].ndim - 1))[axis]
+        return channels_second(dispatch.run("concatenate", turned, axis, result_dtype(*parts)))
     joined: Tensor = dispatch.run("concatenate", parts, axis, result_dtype(*parts))
     return joined
 

@@ -127,6 +127,51 @@ def conv2d_backward(
     return channels_second(dispatch.run("conv_backward", rows, filters, x.shape, window))
 
 
+def conv_transpose2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    sides: Pair,
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
+    groups: int,
+) -> tuple[Tensor, ConvSaved]:
+    """The input's gradient of the convolution that takes images of `sides` to ones like `x`.
+
+    `ConvTranspose2d` has checked the sizes.
+    """
+    x, weight, bias = as_floats("conv_transpose2d", x, weight, bias)
+    kernel, places = ((each.shape[2], each.shape[3]) for each in (weight, x))
+    window = Window(kernel, stride, padding, dilation, places)
+    x, filters = _packed(channels_last(x)), _packed(channels_last(weight))
+    shape = len(x), *sides, weight.shape[1] * groups
+    y = dispatch.run("conv_backward", as_matrix(x), filters, shape, window)
+    if bias is not None:
+        y = dispatch.run("finish_output", as_matrix(y), bias, None)[0].reshape(shape)
+    return channels_second(y), ConvSaved(x, filters, window, None, None)
+
+
+def conv_transpose2d_backward(
+    grad: Tensor,
+    saved: ConvSaved,
+    weight_grad: Tensor | None,
+    bias_grad: Tensor | None,
+    input_grad: bool,
+) -> Tensor | None:
+    """That convolution's forward; and its weight's gradient, with the two images exchanged."""
+    x, filters, window, *_ = saved
+    images = _packed(channels_last(grad.astype(x.dtype)))
+    output_backward(as_matrix(images), None, None, bias_grad)
+    if weight_grad is not None:
+        total = channels_last(weight_grad)
+        dispatch.run("accumulate_conv", total, as_matrix(x), images, window, updates=[total])
+    if not input_grad:
+        return None
+    dx, _ = dispatch.run("conv", images, filters, None, None, window)
+    return channels_second(dx.reshape(x.shape))
+
+
 def _packed(x: Tensor) -> Tensor:
     return x if x._layout.is_packed else x.copy()
 
