@@ -76,11 +76,11 @@ def permute(layout: Layout, axes: Shape | range) -> Layout:
 
 
 @remembered
-def swap(layout: Layout, first: int, second: int) -> Layout:
-    order = list(range(len(layout.shape)))
-    first, second = (as_axis(axis, len(order), "swapaxes") for axis in (first, second))
+def swapped_order(ndim: int, first: int, second: int) -> Shape:
+    order = list(range(ndim))
+    first, second = (as_axis(axis, ndim, "swapaxes") for axis in (first, second))
     order[first], order[second] = second, first
-    return permute(layout, tuple(order))
+    return tuple(order)
 
 
 def resolve_shape(current: Shape, wanted: Shape) -> Shape:

@@ -39,6 +39,10 @@ class OrderError(Error, RuntimeError):
     """Forward, backward and updates in an order that would give a wrong gradient."""
 
 
+class WiringError(Error, RuntimeError):
+    """Something in a Network's forward that would lose a gradient."""
+
+
 class CaptureError(Error, RuntimeError):
     """Something that a captured function cannot replay."""
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from minitorch_ut.core import tracing
-from minitorch_ut.core.members import members_of
+from minitorch_ut.core.members import has_trained_parameter, members_of
 from minitorch_ut.core.storage import NO_ORIGIN, Origin, tick
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import OrderError
@@ -50,6 +50,8 @@ class Call:
         self.outputs: list[Spec] = []
         self.saves: list[tuple[int, tuple[Any, ...]]] = []
         self.children: list[Call] = []
+        # The children whose backward comes next, where that is known, as it is to a Network.
+        self.due: Sequence[Call] = ()
         if parent is not None:
             parent.children.append(self)
 
@@ -73,12 +75,7 @@ class Call:
                 "for each self.saved() in backward"
             )
         saved_at, values = self.saves.pop()
-        for tensor in tensors_in(values):
-            if tensor._storage.written_at > saved_at:
-                raise OrderError(
-                    f"a saved tensor of shape {tensor.shape} was written between forward and "
-                    "backward; write to a .copy() of it, or after backward"
-                )
+        check_saved(values, saved_at)
         return values
 
     def discard(self) -> None:
@@ -109,6 +106,15 @@ class Call:
         names = [] if root is None else [name for name, x in members_of(root) if x is layer]
         place = f" (it is {type(root).__name__}.{names[0]})" if names and names[0] else ""
         return f"{type(layer).__name__} has a call without its backward{place}"
+
+
+def check_saved(values: tuple[Any, ...], saved_at: int) -> None:
+    for tensor in tensors_in(values):
+        if tensor._storage.written_at > saved_at:
+            raise OrderError(
+                f"a saved tensor of shape {tensor.shape} was written between forward and "
+                "backward; write to a .copy() of it, or after backward"
+            )
 
 
 class CallStack:
@@ -151,6 +157,7 @@ class CallStack:
         scopes: list[Callable[[Call], bool]] = [lambda call: call.thread == thread, lambda _: True]
         if parent is not None:
             scopes[:0] = [
+                parent.due.__contains__,
                 lambda call: call.parent_started_at == parent.started_at,
                 lambda call: call.root_started_at == parent.root_started_at,
             ]
@@ -164,7 +171,7 @@ class CallStack:
             warnings.warn(
                 f"{type(latest.layer()).__name__} has {len(self.calls)} calls without a backward, "
                 "and each holds its saved tensors; for inference use .eval() or mt.no_grad()",
-                stacklevel=5,
+                stacklevel=6,
             )
             # Those beneath it pile up for the same reason.
             with _lock:
@@ -217,7 +224,7 @@ def discard_calls(layers: Iterable["Layer"]) -> None:
 
 def is_trained(layer: "Layer") -> bool:
     with tracing.recording(None):
-        return any(not parameter.frozen for parameter in layer.parameters())
+        return has_trained_parameter(layer)
 
 
 def warn_of_skipped(skipped: Sequence[Call]) -> None:

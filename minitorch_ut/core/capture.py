@@ -18,6 +18,7 @@ from minitorch_ut.backends.dtypes import FLOAT32, FLOAT64, DType
 from minitorch_ut.backends.settings import settings
 from minitorch_ut.core import calls, dispatch, effects, modes, observers, tracing
 from minitorch_ut.core.closures import surroundings
+from minitorch_ut.core.frames import active_recorder, refuse_in_a_network
 from minitorch_ut.core.graphs import Graph, map_leaves, mark_partial
 from minitorch_ut.core.members import members_of, placement_of, tensors_of
 from minitorch_ut.core.module import Module
@@ -74,6 +75,8 @@ def capture(*state: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         def captured(*args: Any, **kwargs: Any) -> Any:
             if tracing.active() is not None:
                 return function(*args, **kwargs)
+            if active_recorder.get() is not None:
+                refuse_in_a_network("a captured function", *calls.tensors_in([args, kwargs]))
             with lock:
                 return graphs.call(args, kwargs)
 

@@ -12,7 +12,7 @@ from minitorch_ut.backends.composite import Backend
 from minitorch_ut.backends.contract import Array
 from minitorch_ut.backends.program import Instruction, Ref, map_arguments
 from minitorch_ut.core import tracing
-from minitorch_ut.core.frames import running_place
+from minitorch_ut.core.frames import active_recorder, running_place
 from minitorch_ut.core.storage import Storage, last_write, tick
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import DeviceError, OutOfMemoryError, ShapeError
@@ -50,6 +50,8 @@ def run(
         values = OPS[op].results(backend, *args)
 
     results = [None if x is None else _result(backend, x, inputs) for x in values]
+    if (recorder := active_recorder.get()) is not None:
+        recorder.check_op(op, args, [*results, *updates])
     if trace is not None:
         _record(trace, op, args, results, updates)
     return results[0] if len(results) == 1 else tuple(results)

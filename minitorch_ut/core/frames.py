@@ -6,13 +6,14 @@ This imports nothing that needs a Tensor, so that `dispatch` can use it.
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from minitorch_ut.core import tracing
 
 if TYPE_CHECKING:
     from minitorch_ut.core.calls import Call
     from minitorch_ut.core.layer import Layer
+    from minitorch_ut.core.wiring.recorder import Recorder
 
 
 @dataclass(slots=True)
@@ -29,6 +30,19 @@ class Frame:
 
 
 innermost: ContextVar[Frame | None] = ContextVar("frame", default=None)
+# That of the innermost Network whose forward is running, and will have a backward.
+active_recorder: ContextVar["Recorder | None"] = ContextVar("recorder", default=None)
+
+
+def running_call() -> "Call | None":
+    frame = innermost.get()
+    return None if frame is None else frame.call
+
+
+def refuse_in_a_network(action: str, *values: Any) -> None:
+    """For an action that would lose the gradient of any of `values`."""
+    if (recorder := active_recorder.get()) is not None:
+        recorder.refuse(action, values)
 
 
 def running_layers() -> Iterator["Layer"]:

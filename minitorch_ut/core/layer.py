@@ -10,7 +10,7 @@ import numpy as np
 from minitorch_ut.backends.dtypes import FLOAT64, FLOATS
 from minitorch_ut.core import interruptions, modes, observers, tracing
 from minitorch_ut.core.calls import Call, CallStack, Spec, tensors_in
-from minitorch_ut.core.frames import Frame, innermost, path_of
+from minitorch_ut.core.frames import Frame, active_recorder, innermost, path_of
 from minitorch_ut.core.members import placement_of
 from minitorch_ut.core.module import Module
 from minitorch_ut.core.ops import creation
@@ -26,6 +26,19 @@ from minitorch_ut.errors import (
 )
 
 Method = Callable[..., Any]
+
+
+def _as_one_step(call: Method) -> Method:
+    """To a Network, the whole of a layer's call is one step, whatever a subclass adds to it."""
+
+    @functools.wraps(call)
+    def step(layer: "Layer", /, *inputs: Any, **options: Any) -> Any:
+        recorder = active_recorder.get()
+        if recorder is None or recorder.is_paused:
+            return call(layer, *inputs, **options)
+        return recorder.run_layer(layer, functools.partial(call, layer), inputs, options)
+
+    return step
 
 
 class Layer(Module):
@@ -44,12 +57,14 @@ class Layer(Module):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        if "__call__" in vars(cls):
+            cls.__call__ = _as_one_step(cls.__call__)  # type: ignore[method-assign]
         _add_checks(cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_method = name in ("forward", "backward") and getattr(value, "__self__", None) is self
         if is_method and not hasattr(value, "__checked__"):
-            value = types.MethodType(_checked(value.__func__, name), self)
+            value = types.MethodType(_checked(value.__func__, name, type(self)), self)
         super().__setattr__(name, value)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
@@ -60,6 +75,7 @@ class Layer(Module):
         """One gradient in for each output, and one out for each input."""
         raise NotImplementedError(f"{type(self).__name__} has no backward")
 
+    @_as_one_step
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         if not _add_checks(type(self)):
             return self.forward(*inputs, **options)
@@ -109,6 +125,11 @@ class Layer(Module):
         return summarize(self, inputs, options)
 
 
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """A layer's outputs or gradients, however many there are."""
+    return value if isinstance(value, tuple) else (value,)
+
+
 def is_saving(layer: Layer) -> bool:
     """Whether its running forward will have a backward."""
     return _own_frame(layer, "save(...)", "forward").call is not None
@@ -151,7 +172,7 @@ def _add_checks(kind: type[Layer]) -> bool:
         if not hasattr(getattr(kind, name), "__checked__"):
             owner = next(base for base in kind.__mro__ if name in vars(base))
             holder = owner if issubclass(owner, Layer) and owner is not Layer else kind
-            setattr(holder, name, _Opaque(_checked(getattr(kind, name), name)))
+            setattr(holder, name, _Opaque(_checked(getattr(kind, name), name, holder)))
     return True
 
 
@@ -173,19 +194,23 @@ class _Opaque:
         return getattr(self.method, "__isabstractmethod__", False)
 
 
-def _checked(method: Method, name: str) -> Method:
+def _checked(method: Method, name: str, holder: type[Layer]) -> Method:
     run: Method = _run_forward if name == "forward" else _run_backward
+    around = getattr(holder, f"__around_{name}__", None)
 
     @functools.wraps(method)
     def checked(self: Layer, *tensors: Any, **options: Any) -> Any:
         # Not `method`: a notebook's reloading changes the attribute, and cannot change a closure.
         frame, body = innermost.get(), attributes["__wrapped__"]
+        whole = body if around is None else around(body)
         if frame is not None and frame.layer is self:
             outermost = getattr(getattr(self, name), "__func__", None)
             if getattr(outermost, "__wrapped__", None) is not body:
                 # Reached through super(): part of the call that is already running.
-                return body(self, *tensors, **options)
-        return run(self, body, tensors, options)
+                return whole(self, *tensors, **options)
+        if name == "forward" and (recorder := active_recorder.get()) and not recorder.is_paused:
+            return recorder.run_layer(self, functools.partial(checked, self), tensors, options)
+        return run(self, whole, tensors, options)
 
     attributes = vars(checked)
     attributes["__checked__"] = True

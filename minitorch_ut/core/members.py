@@ -120,6 +120,10 @@ def named_tensors_of(module: "Module") -> dict[str, Owned]:
     return named
 
 
+def has_trained_parameter(module: "Module") -> bool:
+    return any(isinstance(x, Parameter) and not x.frozen for _, x in _walk(module, []))
+
+
 def placement_of(module: "Module") -> tuple[Backend, DType]:
     """The device and float dtype that host inputs are converted to."""
     for _, member in _walk(module, []):

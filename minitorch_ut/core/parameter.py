@@ -12,6 +12,7 @@ from minitorch_ut.core.ops.checks import as_flag
 from minitorch_ut.core.storage import Storage
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.core.watching import Watched, attributes_of
+from minitorch_ut.core.wiring.wires import Wirable
 from minitorch_ut.errors import DTypeError, ShapeError
 
 
@@ -85,7 +86,7 @@ class Buffer(Owned):
         self._hold(_initial_storage(data, None))
 
 
-class Parameter(Owned):
+class Parameter(Owned, Wirable):
     """A trained tensor, with a gradient buffer of its shape. It copies `data`."""
 
     __slots__ = ("_frozen", "_grad")

@@ -12,6 +12,7 @@ from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, FLOATS, DType, as_dt
 from minitorch_ut.backends.layout import Layout, Shape
 from minitorch_ut.backends.views import ShapeLike
 from minitorch_ut.core import interruptions, tracing
+from minitorch_ut.core.frames import refuse_in_a_network
 from minitorch_ut.core.storage import Storage
 from minitorch_ut.errors import DTypeError, ShapeError
 
@@ -29,6 +30,7 @@ def _operators(op: str) -> tuple[Operator, Operator, Operator]:
         return elementwise.apply(op, other, self)
 
     def in_place(self: "Tensor", other: Any) -> "Tensor":
+        refuse_in_a_network("assign", self)
         self.assign(elementwise.apply(op, self._precise(), other))
         return self
 
@@ -177,6 +179,7 @@ class Tensor:
 
     def assign(self, values: Any) -> None:
         """Overwrite every element with `values`, which broadcast to this shape."""
+        refuse_in_a_network("assign", self, values)
         values = creation.as_operand(values, self._precise(), "assign")
         if isinstance(values, Tensor):
             if not views.broadcasts_to(values.shape, self.shape):
@@ -231,15 +234,18 @@ class Tensor:
                 f"transpose: needs an order for all {self.ndim} axes, got {order}; "
                 "swapaxes exchanges two"
             )
-        return self._view(views.permute(self._layout, order))
+        return self._permuted(order)
 
     def swapaxes(self, first: int, second: int) -> "Tensor":
         axes = views.as_ints((first, second), "swapaxes: axes")
-        return self._view(views.swap(self._layout, *axes))
+        return self._permuted(views.swapped_order(self.ndim, *axes))
 
     @property
     def T(self) -> "Tensor":  # noqa: N802
-        return self._view(views.permute(self._layout, range(self.ndim)[::-1]))
+        return self._permuted(range(self.ndim)[::-1])
+
+    def _permuted(self, order: Shape | range) -> "Tensor":
+        return self._view(views.permute(self._layout, order))
 
     def broadcast_to(self, shape: ShapeLike) -> "Tensor":
         return self._view(views.broadcast(self._layout, views.as_shape(shape)))

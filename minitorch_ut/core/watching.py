@@ -107,7 +107,7 @@ def fingerprint(value: Any, depth: int = MAX_DEPTH) -> Any:
         return kind, value
     if isinstance(value, float | complex | np.generic | slice):
         return kind, repr(value)
-    if kind is Tensor:
+    if isinstance(value, Tensor) and not isinstance(value, Watched):
         return value._storage.serial, value._layout
     if isinstance(value, types.MethodType):
         return Same(value.__func__), fingerprint(value.__self__, depth)

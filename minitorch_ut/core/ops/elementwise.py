@@ -1,11 +1,13 @@
 """Element-wise ops. They broadcast as NumPy's do, and pass NaN on."""
 
+import functools
 import math
 from typing import Any
 
 from minitorch_ut.backends.dtypes import BOOL, FLOAT32, FLOATS, DType
 from minitorch_ut.backends.views import broadcast_shapes
 from minitorch_ut.core import dispatch
+from minitorch_ut.core.frames import active_recorder
 from minitorch_ut.core.ops.channels import channels_last, channels_second, lies_channels_last
 from minitorch_ut.core.ops.creation import (
     are_alike_floats,
@@ -37,6 +39,8 @@ OF_BOOLEANS = COMPARISONS | BITWISE | {"maximum", "minimum", "multiply"}
 
 
 def apply(op: str, *values: Any) -> Tensor:
+    if (recorder := active_recorder.get()) is not None and not recorder.is_paused:
+        return recorder.run(op, functools.partial(apply, op), as_operands(op, *values))
     # A residual sum needs no promotion and no broadcasting.
     if op == "add" and type(a := values[0]) is type(b := values[1]) is Tensor:
         are_alike = a._layout == b._layout and are_alike_floats(a, b)

@@ -22,7 +22,7 @@ def as_matrix(x: Tensor) -> Tensor:
 def reshaped(x: Tensor, shape: Shape) -> Tensor:
     """`x.reshape(shape)`, for a shape that needs no checking."""
     layout = views.reshape(x._layout, shape)
-    return x.reshape(shape) if layout is None else Tensor._of(x._storage, layout)
+    return x.reshape(shape) if layout is None else x._view(layout)
 
 
 def matmul(a: Any, b: Any) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 from minitorch_ut.backends.views import ShapeLike, as_axis, as_ints
 from minitorch_ut.core import dispatch
+from minitorch_ut.core.frames import active_recorder
 from minitorch_ut.core.ops.channels import channels_last, channels_second, lies_channels_last
 from minitorch_ut.core.ops.creation import as_tensors, result_dtype
 from minitorch_ut.core.tensor import Tensor
@@ -24,11 +25,17 @@ def concatenate(tensors: Sequence[Any], axis: int = 0) -> Tensor:
     if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         shapes = ", ".join(str(part.shape) for part in parts)
         raise ShapeError(f"concatenate: shapes may differ only along axis {axis}, got {shapes}")
+    if (recorder := active_recorder.get()) is not None:
+        return recorder.run("concatenate", lambda *parts: _joined(parts, axis), parts, axis)
+    return _joined(parts, axis)
+
+
+def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    ndim = parts[0].ndim
     if any(map(lies_channels_last, parts)):
-        turned = [channels_last(part) for part in parts]
-        axis = (0, parts[0].ndim - 1, *range(1, parts[0].ndim - 1))[axis]
-        return channels_second(dispatch.run("concatenate", turned, axis, result_dtype(*parts)))
-    joined: Tensor = dispatch.run("concatenate", parts, axis, result_dtype(*parts))
+        turned, position = list(map(channels_last, parts)), (0, *range(2, ndim), 1).index(axis)
+        return channels_second(dispatch.run("concatenate", turned, position, result_dtype(*parts)))
+    joined: Tensor = dispatch.run("concatenate", list(parts), axis, result_dtype(*parts))
     return joined
 
 

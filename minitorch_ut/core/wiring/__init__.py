@@ -1,0 +1,1 @@
+"""How a Network follows its forward, and retraces it."""

@@ -1,0 +1,162 @@
+"""Follows a Network's forward, and refuses whatever would lose a gradient."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from minitorch_ut.backends.dtypes import FLOATS
+from minitorch_ut.core import modes
+from minitorch_ut.core.calls import Call, tensors_in
+from minitorch_ut.core.layer import Layer, as_tuple
+from minitorch_ut.core.members import has_trained_parameter
+from minitorch_ut.core.parameter import Buffer, Parameter
+from minitorch_ut.core.storage import tick
+from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.core.wiring.links import Node, ParameterNode, links_of
+from minitorch_ut.core.wiring.record import LayerStep, OpStep, Record
+from minitorch_ut.core.wiring.wires import Wire, unwired
+from minitorch_ut.errors import WiringError
+
+IF_MEANT = "if no gradient should pass through it, do it under mt.no_grad()"
+
+
+class Recorder:
+    def __init__(self, network: Layer, call: Call) -> None:
+        self.network, self.call, self.record = network, call, Record()
+        # While a child or one of the steps' own ops runs.
+        self.is_paused = False
+
+    @property
+    def _is_recording(self) -> bool:
+        return not self.is_paused and modes.forced_saving() is not False
+
+    def begin(self, inputs: Sequence[Any]) -> list[Any]:
+        self.record.inputs = [self._new_node(x, True, True) for x in inputs]
+        return list(map(_wired, inputs, self.record.inputs))
+
+    def end(self, result: Any) -> Any:
+        outputs = as_tuple(result)
+        self.record.outputs = list(map(self._node_of, outputs))
+        return tuple(map(unwired, outputs)) if isinstance(result, tuple) else unwired(result)
+
+    def _new_node(self, x: Any, needs_grad: bool, is_of_inputs: bool) -> Node | None:
+        is_float = isinstance(x, Tensor) and x.dtype in FLOATS
+        return Node(x, self.call, needs_grad, is_of_inputs) if is_float else None
+
+    def _node_of(self, x: Any) -> Node | None:
+        if type(x) is Wire:
+            if x._node.called_at == self.call.started_at:
+                return x._node
+            self._check_not_astray(x)
+        elif isinstance(x, Parameter):
+            return None if x.frozen else ParameterNode(x, self.call)
+        elif isinstance(x, Tensor) and x._storage.is_owned and not isinstance(x, Buffer):
+            for name, parameter in self.network.named_parameters():
+                if parameter._storage is x._storage and not parameter.frozen:
+                    raise WiringError(
+                        f"a view of {name} was made where this Network could not see it; make it "
+                        "in forward, or use a .copy() of it if no gradient should reach it"
+                    )
+        return None
+
+    def _check_not_astray(self, wire: Wire) -> None:
+        """One from an earlier call of the model is a constant, as an RNN's kept state is."""
+        if wire._node.needs_grad and wire._node.root_called_at == self.call.root_started_at:
+            raise WiringError(
+                f"a value of shape {wire.shape} came from another layer's forward by an attribute, "
+                f"a closure or an option, so its gradient would be lost; pass it as an input or "
+                f"return it as an output, or {IF_MEANT}"
+            )
+
+    def _needs_grad(self, values: Iterable[Any]) -> bool:
+        return any(node is not None and node.needs_grad for node in map(self._node_of, values))
+
+    def refuse(self, action: str, values: Iterable[Any]) -> None:
+        """Raises if `action`, which has no backward here, would lose one of their gradients."""
+        if self.is_paused:
+            for x in values:
+                if type(x) is Wire and modes.forced_saving() is not False:
+                    self._check_not_astray(x)
+        elif self._is_recording and self._needs_grad(values):
+            if action == "assign":
+                raise WiringError(
+                    "a Network cannot write in place with a value that needs a gradient; write "
+                    f"`x = x + y` for `x += y`, and join pieces with ops.concatenate; {IF_MEANT}"
+                )
+            raise WiringError(
+                f"{action} was used on a value that needs a gradient, but a Network only wires "
+                "layers together, with +, -, *, views, split, concatenate and stack; write it as "
+                f"a Layer with its own backward, or {IF_MEANT}"
+            )
+
+    def check_op(self, op: str, args: tuple[Any, ...], results: list[Tensor | None]) -> None:
+        """For every op of a back end. A comparison or a ranking has no gradient to lose."""
+        if any(x is not None and x.dtype in FLOATS for x in results):
+            self.refuse(args[0] if op in ("elementwise", "reduce") else op, tensors_in(args))
+
+    def _paused(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        self.is_paused = True
+        try:
+            return function(*map(unwired, args), **options)
+        finally:
+            self.is_paused = False
+
+    def run(
+        self, op: str, function: Callable[..., Tensor], operands: Sequence[Any], *args: Any
+    ) -> Tensor:
+        """`function(*operands)`, where `op` and `args` say what that does."""
+        if self.is_paused:
+            return function(*operands)
+        nodes = list(map(self._node_of, operands)) if self._is_recording else []
+        result: Tensor = self._paused(function, *operands)
+        if result.dtype not in FLOATS or not any(nodes):
+            return result
+        if op == "astype" and result._storage is operands[0]._storage:
+            unchanged: Tensor = operands[0]
+            return unchanged
+        links = []
+        every = links_of(op, list(map(unwired, operands)), *args)
+        for x, node, link in zip(operands, nodes, every, strict=True):
+            if link is None:
+                self.refuse("indexing by ids" if op == "__getitem__" else op, [x])
+            elif node is not None:
+                links.append((node, link))
+        if not links:
+            return result
+        needs_grad = any(node.needs_grad for node, _ in links)
+        joined = Node(result, self.call, needs_grad, all(node.is_of_inputs for node, _ in links))
+        self.record.steps.append(OpStep(links, joined, tick()))
+        return Wire.of(result, joined)
+
+    def run_layer(
+        self, layer: Layer, function: Callable[..., Any], inputs: Sequence[Any], options: Any
+    ) -> Any:
+        """`function(*inputs, **options)`, which calls `layer`."""
+        if not self._is_recording:
+            return self._paused(function, *inputs, **options)
+        for name, value in options.items():
+            if self._needs_grad(tensors_in(value)):
+                raise WiringError(
+                    f"{type(layer).__name__}'s option {name!r} needs a gradient, which options do "
+                    f"not get; pass it by position, or make it under mt.no_grad()"
+                )
+        sources, earlier = list(map(self._node_of, inputs)), len(self.call.children)
+        result = self._paused(function, *inputs, **options)
+        outputs = as_tuple(result)
+        for x in outputs:
+            if type(x) is Wire:
+                self._check_not_astray(x)
+        needs_grad = any(x and x.needs_grad for x in sources) or has_trained_parameter(layer)
+        # A layer that only makes constants, such as a mask, needs no backward.
+        is_constant = not needs_grad and _lacks_backward(layer)
+        nodes = [None if is_constant else self._new_node(x, needs_grad, False) for x in outputs]
+        self.record.steps.append(LayerStep(layer, self.call.children[earlier:], sources, nodes))
+        wires = tuple(map(_wired, outputs, nodes))
+        return wires if isinstance(result, tuple) else wires[0]
+
+
+def _wired(x: Any, node: Node | None) -> Any:
+    return x if node is None else Wire.of(x, node)
+
+
+def _lacks_backward(layer: Layer) -> bool:
+    return getattr(layer.backward, "__wrapped__", None) is Layer.backward
