@@ -67,5 +67,9 @@ class GradientError(Error, AssertionError):
     """A `backward` that disagrees with its `forward`."""
 
 
+class CheckError(Error, AssertionError):
+    """A layer that fails a stage of `check_layer`."""
+
+
 def out_of_range(what: str, value: int, count: int) -> IndexRangeError:
     return IndexRangeError(f"{what} {value} is out of range; expected 0 to {count - 1}")

@@ -1,264 +1,141 @@
-"""gradcheck: a layer's backward against central differences of its forward."""
+"""gradcheck: whether a backward is right, and if not, which layer is to blame."""
 
-import copy
-import itertools
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from minitorch_ut.backends.dtypes import FLOAT64, FLOATS, INTEGERS
-from minitorch_ut.core.calls import Call
+from minitorch_ut.backends.dtypes import FLOAT64, FLOATS
 from minitorch_ut.core.layer import Layer
-from minitorch_ut.core.members import named_tensors_of
-from minitorch_ut.core.modes import enable_grad, no_grad
+from minitorch_ut.core.modes import enable_grad
 from minitorch_ut.core.ops import creation
 from minitorch_ut.core.ops.random import drawing_from
-from minitorch_ut.core.parameter import Buffer, Parameter
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.errors import DTypeError, GradientError, OrderError
+from minitorch_ut.errors import DTypeError, GradientError, OrderError, ShapeError
+from minitorch_ut.testing.cases import (
+    Case,
+    case_of,
+    first_narrow_value,
+    innermost_fault,
+    placed,
+)
+from minitorch_ut.testing.slopes import Inconclusive, Trial, WrongGradient
 
-Values = NDArray[Any]
-
-# The length of a step, relative to the values that it moves.
-STEP = 1e-6
-TOLERANCE = 1e-5
-# Rounding in forward, in units of its outputs' last bit.
-NOISE = 200 * np.finfo(np.float64).eps
-DIRECTIONS = 3
 # The jitter of each attempt. It shrinks, in case it takes an input out of the layer's domain.
 JITTERS = (0.1, 0.1, 0.1, 0.03, 0.01, 1e-3, 1e-4, 1e-4)
+WIDEN = 'compute in the input\'s dtype, and widen only if `x.dtype == "bfloat16"`'
 
 
-def gradcheck(layer: Layer, *inputs: Any, **options: Any) -> None:
+def gradcheck(layer: Layer | Callable[..., Any], *inputs: Any, **options: Any) -> None:
     """Raise `GradientError` unless `backward` is right for every input and parameter.
 
-    Works on a float64 copy on the CPU, near the given values, with random draws held fixed.
+    Works on a float64 copy on the CPU, near the given values, with random draws held fixed. The
+    error names the innermost layer that is wrong by itself.
+
+    In place of a layer, it takes a function that returns `(loss, grad)`, where `grad` is the
+    gradient of the loss's sum for the first array of floats among the inputs. More gradients, or a
+    tuple of them, are for the following such arrays.
     """
-    if not isinstance(layer, Layer):
-        raise DTypeError(f"gradcheck: expected an mt.Layer, got {type(layer).__name__}")
-    generator = np.random.default_rng(0)
-    problem = ""
-    for jitter in JITTERS:
-        try:
-            Trial(layer, inputs, options, jitter, generator).check()
-            return
-        except Inconclusive as reason:
-            problem = str(reason)
-        except OrderError as error:
-            raise GradientError(str(error)) from error
-    raise GradientError(f"{type(layer).__name__}: cannot be checked near these inputs: {problem}")
-
-
-class Inconclusive(Exception):  # noqa: N818
-    """This point says nothing about the gradient; another must be drawn."""
-
-
-@dataclass
-class Variable:
-    """A parameter, or one input of one of the two calls."""
-
-    name: str
-    values: Values
-    parameter: Parameter | None = None
-    grad: Values = field(init=False)
-
-    def set(self, values: Values) -> None:
-        self.values = values
-        if self.parameter is not None:
-            self.parameter.assign(values)
-
-
-class Slope(NamedTuple):
-    """The change in the objective over one step, by both methods."""
-
-    analytic: float
-    numeric: float
-    allowed: float
-    # How far the differences on the two sides of the point disagree.
-    bend: float
-
-    @property
-    def excess(self) -> float:
-        """Above 1 if the methods disagree."""
-        return float(np.nan_to_num(abs(self.analytic - self.numeric) / self.allowed, nan=np.inf))
-
-
-class Trial:
-    """Two calls at jittered points. The objective is their outputs times random gradients."""
-
-    def __init__(
-        self, layer: Layer, inputs: Any, options: Any, jitter: float, generator: np.random.Generator
-    ) -> None:
-        self.name, self.generator, self.jitter = type(layer).__name__, generator, jitter
-        self.layer = copy.deepcopy(layer).to("cpu", "float64")
-        self.layer.zero_grad()
-        self.options = {name: _on_host(value) for name, value in options.items()}
-        tensors = named_tensors_of(self.layer).values()
-        self.buffers = [(x, x.numpy()) for x in tensors if isinstance(x, Buffer)]
-        self.parameters = [
-            Variable(f"parameter {name}", x.numpy(), x) for name, x in self.layer.named_parameters()
-        ]
-        for variable in self.parameters:
-            variable.set(self._jittered(variable.values))
-        self.inputs = [
-            [self._input(position, x, call) for position, x in enumerate(inputs)] for call in (0, 1)
-        ]
-        self.upstream: list[list[Values]] = []
-
-    def _jittered(self, values: Values) -> Values:
-        """Signs are kept, so that a value stays in the domain of a root or a logarithm."""
-        noise = self.jitter * self.generator.standard_normal(values.shape)
-        return np.asarray(np.where(values == 0, noise, values * np.exp(noise)))
-
-    def _input(self, position: int, given: Any, call: int) -> Variable | None:
-        if given is None:
-            return None
-        values = creation.host_array(given, None, FLOAT64)
-        if values.dtype in FLOATS:
-            values = self._jittered(values)
-        elif values.dtype in INTEGERS and call:
-            values = np.roll(values, 1)
-        return Variable(f"input {position}", values)
-
-    def _forward(self, call: int) -> list[Values]:
-        with drawing_from(call):
-            result = self.layer(*[x and x.values for x in self.inputs[call]], **self.options)
-        outputs = result if isinstance(result, tuple) else (result,)
-        for output in outputs:
-            if output.dtype in FLOATS and output.dtype != FLOAT64:
-                raise GradientError(
-                    f"{self.name}: forward gave {output.dtype} for float64 inputs, which is too "
-                    "coarse to check; compute in the input's dtype"
-                )
-        return [output.numpy() for output in outputs]
-
-    def _forward_twice(self, saving: bool = True) -> list[list[Values]]:
-        """Buffers, such as running statistics, start from the same values each time."""
-        for buffer, values in self.buffers:
-            buffer.assign(values)
-        with enable_grad() if saving else no_grad():
-            return [self._forward(call) for call in (0, 1)]
-
-    def _evaluate(self) -> Values:
-        """The objective's terms, unsummed so that differences lose no digits."""
-        outputs = itertools.chain(*self._forward_twice(saving=False))
-        pairs = zip(outputs, itertools.chain(*self.upstream), strict=True)
-        return np.concatenate([np.ravel(y * grad) for y, grad in pairs])
-
-    def check(self) -> None:
-        self._run_both_ways()
-        inputs = [x for call in self.inputs for x in call if x and x.values.dtype in FLOATS]
-        trained = [x for x in self.parameters if x.parameter is not None and not x.parameter.frozen]
-        centre = self._evaluate()
-        if not np.array_equal(centre, self._evaluate()):
-            raise GradientError(
-                f"{self.name}: forward gives different results for the same inputs; draw random "
-                "numbers with ops.rand and its kin, and keep state in an mt.Buffer"
-            )
-        for variable in inputs + trained:
-            self._check_variable(variable, centre)
-        self._check_backpropagate()
-
-    def _run_both_ways(self) -> None:
-        """Two forwards and then two backwards, which shows up state kept outside `save`."""
-        results = self._forward_twice()
-        if not all(np.isfinite(y).all() for outputs in results for y in outputs):
-            raise Inconclusive("forward gives NaN or infinity")
-        self.upstream = [
-            [self.generator.standard_normal(y.shape) * (y.dtype in FLOATS) for y in outputs]
-            for outputs in results
-        ]
-        made = list(self.layer.__calls__.calls)
-        for call in (1, 0):
-            result = self.layer.backward(*self.upstream[call])
-            grads = result if isinstance(result, tuple) else (result,)
-            for variable, grad in zip(self.inputs[call], grads, strict=False):
-                if variable is not None:
-                    variable.grad = (
-                        np.zeros(variable.values.shape) if grad is None else grad.numpy()
-                    )
-        for each in made:
-            self._check_nothing_left(each)
-        for variable, parameter in zip(self.parameters, self.layer.parameters(), strict=True):
-            variable.grad = parameter.grad.numpy()
-
-    def _check_nothing_left(self, call: Call) -> None:
-        layer = call.layer()
-        if layer is not None and call in layer.__calls__.calls:
-            raise GradientError(
-                f"{self.name}: its backward never ran that of {type(layer).__name__}, which its "
-                "forward called; run it, or make that call under mt.no_grad()"
-            )
-        if call.saves:
-            raise GradientError(
-                f"{self.name}: {type(layer).__name__} saved values that its backward never took "
-                "with self.saved()"
-            )
-        for child in call.children:
-            self._check_nothing_left(child)
-
-    def _check_variable(self, variable: Variable, centre: Values) -> None:
-        finite = np.isfinite(variable.values)
-        sizes = np.where(finite, np.maximum(np.abs(variable.values), 0.1), 0)
-        for _ in range(min(DIRECTIONS, sizes.size)):
-            direction = self.generator.standard_normal(sizes.shape) * sizes
-            if self._slope(variable, direction, centre).excess > 1:
-                self._blame(variable, direction, centre)
-
-    def _slope(self, variable: Variable, direction: Values, centre: Values) -> Slope:
-        start, grad = variable.values, variable.grad
-        step = direction * (STEP / max(int(np.count_nonzero(direction)), 1) ** 0.5)
-        ends = []
-        for sign in (1, -1):
-            variable.set(np.asarray(start + sign * step))
-            ends.append(self._evaluate())
-        variable.set(start)
-        moved = step != 0
-        # The step as float64 took it, which is not quite the one asked for.
-        terms = ((start + step)[moved] - (start - step)[moved]) / 2 * grad[moved]
-        if not np.isfinite(ends).all():
-            raise Inconclusive("forward gives NaN or infinity")
-        allowed = TOLERANCE * np.linalg.norm(np.nan_to_num(terms)) + NOISE * np.linalg.norm(centre)
-        bend = np.sum((ends[0] - centre) + (ends[1] - centre))
-        return Slope(terms.sum(), np.sum(ends[0] - ends[1]) / 2, float(allowed) + 1e-300, abs(bend))
-
-    def _blame(self, variable: Variable, direction: Values, centre: Values) -> None:
-        """Halve the direction until one element is left, and report that one."""
-        flat = np.ravel(direction)
-        support: Values = np.flatnonzero(flat)
-
-        def along(indices: NDArray[Any]) -> Slope:
-            part = np.zeros_like(flat)
-            part[indices] = flat[indices]
-            return self._slope(variable, part.reshape(direction.shape), centre)
-
-        while len(support) > 1:
-            first, second = np.array_split(support, 2)
-            support = first if along(first).excess >= along(second).excess else second
-        slope, step = along(support), flat[support[0]] * STEP
-        index = tuple(map(int, np.unravel_index(support[0], direction.shape)))
-        if slope.excess <= 1 or slope.bend > abs(slope.analytic - slope.numeric) / 2:
-            raise Inconclusive(f"forward has a kink or a jump in {variable.name} at index {index}")
-        raise GradientError(
-            f"{self.name}: wrong gradient for {variable.name} at index {index}: backward gives "
-            f"{slope.analytic / step:.6g}, finite differences give {slope.numeric / step:.6g}"
-            " (over two forwards and then two backwards)"
+    if isinstance(layer, Layer):
+        check_gradients(case_of("gradcheck", layer, inputs, options))
+    elif callable(layer) and not isinstance(layer, type):
+        check_gradients(_case_of_loss(layer, inputs, options))
+    else:
+        raise DTypeError(
+            "gradcheck: expected an mt.Layer, or a function that returns (loss, grad); "
+            f"got {layer!r:.60}"
         )
 
-    def _check_backpropagate(self) -> None:
-        self.layer.zero_grad()
-        self._forward_twice()
-        for call in (1, 0):
-            self.layer.backpropagate(*self.upstream[call])
-        for variable, parameter in zip(self.parameters, self.layer.parameters(), strict=True):
-            if not np.allclose(parameter.grad.numpy(), variable.grad, TOLERANCE, 1e-12):
-                raise GradientError(
-                    f"{self.name}: backpropagate and backward give different gradients for "
-                    f"{variable.name}; needs_input_grad may skip only the inputs' gradients"
-                )
+
+def check_gradients(case: Case, prefix: str = "") -> None:
+    def fault_of(each: Case) -> str | None:
+        fault, is_certain = _fault(each)
+        return fault if is_certain or each is case else None
+
+    if found := innermost_fault(case, fault_of):
+        blamed, fault, has_children = found
+        name = blamed.path if isinstance(blamed.layer, LossAsLayer) else blamed.name
+        is_parent = has_children and fault.startswith("wrong gradient")
+        verdict = "; each layer that it calls is right by itself" if is_parent else ""
+        raise GradientError(f"{prefix}{name}: {fault}{verdict}")
 
 
-def _on_host(option: Any) -> Any:
-    return option.numpy() if isinstance(option, Tensor) else option
+def _fault(case: Case) -> tuple[str | None, bool]:
+    """What is wrong, and whether that is certain."""
+    generator, fault, is_certain = np.random.default_rng(0), "", False
+    for jitter in JITTERS:
+        try:
+            Trial(case, jitter, generator).check()
+            return None, True
+        except Inconclusive as reason:
+            fault = f"cannot be checked near these inputs: {reason}"
+        except (WrongGradient, OrderError) as error:
+            fault, is_certain = str(error).removeprefix(f"{type(case.layer).__name__}: "), True
+            break
+    if rounding := first_narrow_value(case, is_rounding=True):
+        return f"a hard-coded dtype is too coarse to check: {rounding}; {WIDEN} ({fault})", True
+    return fault, is_certain
+
+
+class LossAsLayer(Layer):
+    """Its inputs are the arrays among a function's arguments, and its output the loss's sum."""
+
+    def __init__(self, function: Callable[..., Any], arguments: list[Any], name: str) -> None:
+        super().__init__()
+        # In a closure, so that a copy of this layer does not copy a bound method's object.
+        self.function: Callable[..., Any] = lambda *given, **options: function(*given, **options)
+        self.arguments, self.name = arguments, name
+
+    def results(self, inputs: Any, options: Any) -> tuple[Tensor, dict[int, Tensor]]:
+        """The loss, and its gradients by the positions of their inputs."""
+        # Copies, since a loss may overwrite its logits.
+        given = [y if x is None else x.copy() for x, y in zip(inputs, self.arguments, strict=True)]
+        returned = self.function(*given, **options)
+        if not isinstance(returned, tuple) or len(returned) < 2:
+            raise DTypeError(f"{self.name} must return (loss, grad), got {returned!r:.60}")
+        loss, *grads = returned
+        grads = list(grads[0]) if isinstance(grads[0], tuple | list) else grads
+        floats = [i for i, x in enumerate(inputs) if x is not None and x.dtype in FLOATS]
+        if len(grads) > len(floats):
+            raise ShapeError(
+                f"{self.name} returned {len(grads)} gradients for {len(floats)} arrays of floats"
+            )
+        pairs = zip(floats, grads, strict=False)
+        return _as_tensor(loss), {i: _as_tensor(grad) for i, grad in pairs if grad is not None}
+
+    def forward(self, *inputs: Any, **options: Any) -> Tensor:
+        loss, grads = self.results(inputs, options)
+        self.save([grads.get(position) for position in range(len(inputs))])
+        return loss.sum()
+
+    def backward(self, grad: Tensor) -> Any:
+        (grads,) = self.saved()
+        return tuple(None if x is None else x * grad for x in grads)
+
+
+def _as_tensor(x: Any) -> Tensor:
+    return x if isinstance(x, Tensor) else creation.tensor(x, FLOAT64)
+
+
+def _case_of_loss(function: Callable[..., Any], arguments: Any, options: dict[str, Any]) -> Case:
+    name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    inputs = [
+        x if isinstance(x, Tensor | list) or creation.is_host_array(x) else None for x in arguments
+    ]
+    others = [y if x is None else None for x, y in zip(inputs, arguments, strict=True)]
+    case = case_of("gradcheck", LossAsLayer(function, others, name), inputs, options)
+    # A layer among the arguments, such as a head, gets its gradients from the function itself.
+    layer: Any = case.copied().freeze()
+    with drawing_from(0), enable_grad():
+        _, grads = layer.results(*placed((case.inputs, options), layer))
+    for position, grad in grads.items():
+        if grad.shape != case.inputs[position].shape:
+            raise GradientError(
+                f"{name}: its gradient has shape {grad.shape}, but input {position} has "
+                f"{case.inputs[position].shape}"
+            )
+    if not grads:
+        raise GradientError(f"{name}: it returned no gradient")
+    constants = frozenset(range(len(inputs))) - grads.keys()
+    return dataclasses.replace(case, layer=layer, path=name, constants=constants)

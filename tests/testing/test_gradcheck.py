@@ -1,3 +1,4 @@
+import functools
 import re
 
 import numpy as np
@@ -147,3 +148,80 @@ def test_the_layer_and_the_random_stream_are_left_alone(device):
     assert_equal(ops.rand(3), expected)
     assert_equal(layer[0].weight, before)
     assert not layer[0].weight.grad.any()
+
+
+class WrongGELU(layers.GELU):
+    def backward(self, grad):
+        return super().backward(grad) * 1.01
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, layers.Recompute])
+def test_the_innermost_wrong_layer_is_named(wrap):
+    model = mt.models.GPT(mt.models.GPTConfig(7, 3, 1, 1, 4, 0.1))
+    model.blocks[0].mlp.layer.gelu = WrongGELU()
+    model.blocks[0] = wrap(model.blocks[0])
+    with pytest.raises(mt.GradientError, match=r"^GPT.blocks.0.mlp.layer.gelu \(WrongGELU\): wro"):
+        mt.gradcheck(model, np.arange(6).reshape(2, 3))
+
+
+class Masked(mt.Layer):
+    """It is right as long as its mask needs no gradient."""
+
+    def forward(self, x, mask):
+        self.save(mask)
+        return x * mask
+
+    def backward(self, grad):
+        return grad * self.saved()[0], None
+
+
+class ForgetsItsResidual(mt.Layer):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.masked = layers.Linear(6, 6), Masked()
+
+    def forward(self, x):
+        return x + self.masked(self.linear(x), (x > 0).astype(x.dtype))
+
+    def backward(self, grad):
+        return self.linear.backward(self.masked.backward(grad)[0])
+
+
+def test_a_parent_is_blamed_if_its_children_are_right():
+    message = r"^Sequential.1 \(ForgetsItsResidual\): wrong .* it calls is right by itself"
+    with pytest.raises(mt.GradientError, match=message):
+        mt.gradcheck(layers.Sequential(layers.Linear(6, 6), ForgetsItsResidual()), X)
+
+
+def distance(a, b, factor=2):
+    return ((a - b) ** 2).sum(-1), (2 * (a - b), factor * (b - a))
+
+
+@pytest.mark.parametrize(
+    ("loss", "inputs", "options"),
+    [
+        (mt.cross_entropy, (X, [0, 5, -1, 2], -1, True), {"label_smoothing": 0.1}),
+        (mt.binary_cross_entropy_with_logits, (X, 1.0 * (X > 0)), {"pos_weight": abs(X[0])}),
+        (mt.huber, (mt.tensor(X), -X, 0.5), {}),
+        (mt.chunked_cross_entropy, (layers.Linear(6, 4), X, np.arange(4)), {"rows": 3}),
+        (distance, (X, -X), {}),
+    ],
+)
+def test_a_right_loss_passes(loss, inputs, options):
+    assert mt.gradcheck(loss, *inputs, **options) is None
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda x, y: (mt.mse(x, y)[0], x - y), "<lambda>: wrong gradient for input 0"),
+        (functools.partial(distance, factor=1), "^distance: wrong gradient for input 1"),
+        (lambda x, y: (x.sum(), x[0]), r"has shape \(6,\), but input 0 has \(4, 6\)"),
+        (lambda x, y: x.sum(), r"must return \(loss, grad\)"),
+        (lambda x, y: (x.sum(), None), "returned no gradient"),
+        (layers.ReLU, "expected an mt.Layer, or a function"),
+    ],
+)
+def test_a_wrong_loss_is_caught(loss, message):
+    with pytest.raises(mt.Error, match=message):
+        mt.gradcheck(loss, X, -X)
