@@ -2,13 +2,15 @@
 
 import math
 import os
+import shlex
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from minitorch_ut.backends import get_backend
 from minitorch_ut.core import checkpoint
+from minitorch_ut.core.ops.checks import check_sizes
 from minitorch_ut.core.ops.random import drawing_from
-from minitorch_ut.errors import FileError, OutOfMemoryError
+from minitorch_ut.errors import ArgumentError, FileError, OutOfMemoryError
 from minitorch_ut.models import stored, tokenizers
 from minitorch_ut.models.gpt import GPT, GPTConfig
 from minitorch_ut.models.hub import configs, tokenizer_fields, weights
@@ -34,7 +36,9 @@ def from_pretrained(name_or_folder: Source) -> GPT | Llama:
 def read_config(source: Source) -> Config:
     """It is checked against the shapes of the weights, so a damaged one builds nothing."""
     if (path := checkpoint_in(source)) is not None:
-        return config_from_record(read_notes(path)["model"])
+        if (own := own_config(notes := read_notes(path))) is not None:
+            raise needs_its_code(source, own)
+        return config_from_record(notes["model"])
     repository = Repository(os.fspath(source))
     if repository.find("config.json") is None:
         raise FileError(f"{source} holds no checkpoint of a run, and no config.json")
@@ -89,7 +93,41 @@ def load_tokenizer(name_or_folder: Source) -> Tokenizer:
 # What a run's checkpoint says of its model
 
 
-config_record, config_from_record = configs.to_record, configs.from_record
+config_from_record = configs.from_record
+OWN = "own"
+
+
+class OwnConfig(NamedTuple):
+    """Of a model from `train --model`. Its `source` is only ever shown, and never run."""
+
+    source: str
+    # Of that file.
+    sha256: str
+    vocab_size: int
+    context: int
+
+
+def config_record(config: Config | OwnConfig) -> dict[str, Any]:
+    if isinstance(config, OwnConfig):
+        return {"arch": OWN, **config._asdict()}
+    return configs.to_record(config)
+
+
+def own_config(notes: dict[str, Any]) -> OwnConfig | None:
+    if (record := notes["model"]).get("arch") != OWN:
+        return None
+    kinds = OwnConfig.__annotations__.items()
+    config = OwnConfig(*[checked(name, record.get(name), kind) for name, kind in kinds])
+    check_sizes("its model", vocab_size=config.vocab_size, context=config.context)
+    return config
+
+
+def needs_its_code(source: Source, config: OwnConfig) -> ArgumentError:
+    return ArgumentError(
+        f"{source} was trained with --model, and code is never run because a checkpoint names it; "
+        f"if you trust that file, pass --model {shlex.quote(config.source)} to train or generate. "
+        "In Python, build the model and use mt.load; it cannot be exported to transformers"
+    )
 
 
 def build(config: Config) -> GPT | Llama:
@@ -103,7 +141,7 @@ def checkpoint_in(source: Source) -> Path | None:
 
 
 def read_notes(path: Path) -> dict[str, Any]:
-    """Its `tokenizer` is well formed, and its `model` describes the file's tensors."""
+    """Its `tokenizer` is well formed, and a built-in `model` describes the file's tensors."""
     notes = checkpoint.read(path, lambda _: False).notes
     if "model" not in notes:
         raise FileError(
@@ -111,7 +149,10 @@ def read_notes(path: Path) -> dict[str, Any]:
         )
     with naming(f"{path} is damaged"):
         tokenizers.parse_record(checked("tokenizer", notes.get("tokenizer"), dict))
-        config = config_from_record(checked("model", notes["model"], dict))
+        checked("model", notes["model"], dict)
+        if own_config(notes) is not None:
+            return notes
+        config = config_from_record(notes["model"])
         found = {x.name: x for x in stored.stored_in(path) if checkpoint.is_of_model(x.name)}
         stored.check_blocks("its config", config.layers, found)
         shapes = config._shapes()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import minitorch_ut as mt
+from minitorch_ut.training.updates import Updates
 from tests.helpers import DEVICES
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -63,6 +64,20 @@ def _in_a_folder_with_text(tmp_path, tmp_path_factory, monkeypatch):
 def _without_curves(monkeypatch):
     """Drawing one takes longer than a small run does."""
     monkeypatch.setattr("minitorch_ut.training.curve.can_draw", lambda: False)
+
+
+@pytest.fixture
+def at_step(monkeypatch):
+    """Calls a function once, when a trainer has taken that step."""
+    actions, real = {}, Updates.take
+
+    def take(updates, until):
+        loss = real(updates, until)
+        actions.pop(updates.taken, lambda: None)()
+        return loss
+
+    monkeypatch.setattr(Updates, "take", take)
+    return actions.__setitem__
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from minitorch_ut.cli.flags import AMOUNT, COUNT, DTYPES, FRACTION, POSITIVE, add_placement
 from minitorch_ut.errors import ArgumentError
+from minitorch_ut.models.pretrained import OWN
 from minitorch_ut.training.recipe import SCHEDULES
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -42,6 +43,7 @@ GROUPS: dict[str, dict[str, Setting]] = {
     },
     "model": {
         "preset": Setting(tuple(PRESETS), "tiny", "the defaults of the sizes below"),
+        "model": Setting(str, None, "your own: FUNCTION(vocab_size, context) returns it", True),
         "init_from": Setting(str, None, "fine-tune this Hugging Face name or folder, or run"),
         "arch": Setting(("gpt2", "llama"), "gpt2", "the architecture"),
         "layers": Setting(POSITIVE, None, "transformer blocks"),
@@ -79,13 +81,16 @@ GROUPS: dict[str, dict[str, Setting]] = {
         "eval_batches": Setting(POSITIVE, 20, "the most batches in an evaluation", True),
         "final_eval_tokens": Setting(COUNT, 2_000_000, "the most in the last; 0 for all", True),
         "sample_tokens": Setting(COUNT, 300, "the length of the closing sample", True),
+        "tensorboard": Setting(bool, False, "also write the metrics as TensorBoard's events", True),
     },
 }
 SETTINGS = {name: setting for group in GROUPS.values() for name, setting in group.items()}
 DEFAULTS = {name: setting.default for name, setting in SETTINGS.items()}
 DEFAULTS |= {"data": None, "device": "auto", "dtype": "auto"}
 # The settings that a run may leave at `None`.
-OPTIONAL = "data", "tokenizer", "init_from", "kv_heads"
+OPTIONAL = "data", "tokenizer", "init_from", "kv_heads", "model"
+# Those that a user's own model decides for itself. They are `None` for it.
+BUILT_IN_ONLY = "arch", "layers", "heads", "kv_heads", "tied", "init", "width", "dropout"
 
 
 def flag_of(name: str) -> str:
@@ -110,7 +115,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
                 text += f" ({', '.join(f'{key}: {each[name]}' for key, each in PRESETS.items())})"
             elif default is not None and kind is not bool:
                 text += f" (default: {default})"
-            groups[title].add_argument(flag_of(name), help=text, **_parsing(kind))
+            parsing = {"metavar": "FILE.py:FUNCTION"} if name == "model" else _parsing(kind)
+            groups[title].add_argument(flag_of(name), help=text, **parsing)
 
 
 def _parsing(kind: Any) -> dict[str, Any]:
@@ -127,6 +133,7 @@ def given_in(options: argparse.Namespace) -> dict[str, Any]:
 
 def for_new_run(given: dict[str, Any], pretrained: dict[str, Any] | None) -> argparse.Namespace:
     """`pretrained` is the config of the model to start from."""
+    _check_applicable(given)
     values = DEFAULTS | PRESETS[given.get("preset", "tiny")]
     if given.get("recipe") == "fast":
         if pretrained is not None:
@@ -153,26 +160,35 @@ def for_new_run(given: dict[str, Any], pretrained: dict[str, Any] | None) -> arg
             )
         values |= own | {
             "context": min(values["context"], pretrained["context"]),
-            "dropout": pretrained["dropout"],
+            "dropout": pretrained.get("dropout"),
             "lr": FINE_TUNING_LR,
             "warmup": min(values["warmup"], given.get("steps", values["steps"]) // 10),
         }
-    values |= given
+    values |= given | dict.fromkeys(BUILT_IN_ONLY if "model" in given else ())
     if values["min_lr"] is None:
         values["min_lr"] = values["lr"] / 10
     return _checked(argparse.Namespace(**values))
 
 
+def _check_applicable(given: dict[str, Any]) -> None:
+    if "model" in given and (found := [flag_of(x) for x in BUILT_IN_ONLY if x in given]):
+        raise ArgumentError(
+            f"{', '.join(found)} cannot be used with --model, whose function decides the model"
+        )
+
+
 def check_stored(stored: dict[str, Any], model: dict[str, Any]) -> None:
     """A checkpoint's settings must be ones that the flags could give, for its model."""
     values = DEFAULTS | stored
+    is_own = model["arch"] == OWN
     kinds = {name: setting.kind for name, setting in SETTINGS.items()}
     for name, kind in (kinds | {"data": list, "device": str, "dtype": DTYPES}).items():
-        is_left_out = values[name] is None and name in OPTIONAL
+        is_left_out = values[name] is None and name in OPTIONAL + is_own * BUILT_IN_ONLY
         if not (is_left_out or _is_of_kind(values[name], kind)):
             raise ArgumentError(f"settings.{name} cannot be {reprlib.repr(values[name])}")
-    sizes = ("arch", "layers", "heads", "width")
-    if any(values[x] != model.get(x) for x in sizes) or values["context"] > model["context"]:
+    sizes = () if is_own else ("arch", "layers", "heads", "width")
+    differs = is_own == (values["model"] is None) or any(values[x] != model.get(x) for x in sizes)
+    if differs or values["context"] > model["context"]:
         raise ArgumentError("its settings are not those of its model")
     _checked(argparse.Namespace(**values))
 
@@ -191,6 +207,7 @@ def _is_of_kind(value: Any, kind: Any) -> bool:
 
 
 def for_resumed_run(given: dict[str, Any], stored: dict[str, Any]) -> argparse.Namespace:
+    _check_applicable(given)
     values = DEFAULTS | stored | {"debug": False}
     fixed = {name: values[name] for name, setting in SETTINGS.items() if not setting.is_free}
     _check_same(given, fixed, "a resumed run keeps its settings, and this one has")
@@ -206,15 +223,17 @@ def _check_same(given: dict[str, Any], fixed: dict[str, Any], reason: str) -> No
 def _checked(settings: argparse.Namespace) -> argparse.Namespace:
     if settings.min_lr > settings.lr:
         raise ArgumentError(f"--min-lr {settings.min_lr} is above --lr {settings.lr}")
+    if settings.accumulate > settings.batch:
+        raise ArgumentError(
+            f"--accumulate {settings.accumulate} is more parts than --batch {settings.batch} has "
+            "sequences; --batch is the size of a whole update"
+        )
+    if settings.model is not None:
+        return settings
     if settings.width % settings.heads:
         raise ArgumentError(f"--heads {settings.heads} does not divide --width {settings.width}")
     if settings.kv_heads is not None and settings.arch != "llama":
         raise ArgumentError("--kv-heads needs --arch llama")
     if not settings.tied and settings.arch != "llama":
         raise ArgumentError("--no-tied needs --arch llama")
-    if settings.accumulate > settings.batch:
-        raise ArgumentError(
-            f"--accumulate {settings.accumulate} is more parts than --batch {settings.batch} has "
-            "sequences; --batch is the size of a whole update"
-        )
     return settings

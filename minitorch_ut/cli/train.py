@@ -1,30 +1,29 @@
 """Train or fine-tune a language model on text, and print a sample of what it learned."""
 
 import argparse
+import json
 import shlex
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from os.path import realpath
+import warnings
+from contextlib import ExitStack
+from os.path import lexists, realpath
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
+from minitorch_ut import files
 from minitorch_ut.cli import job as jobs
 from minitorch_ut.cli.job import Job
 from minitorch_ut.cli.settings import add_flags, given_in
 from minitorch_ut.cli.terminal import printable
-from minitorch_ut.core.checkpoint import CURVE, LATEST
+from minitorch_ut.core.checkpoint import CURVE, LATEST, RUN_FILES
 from minitorch_ut.errors import ArgumentError, FileError
 from minitorch_ut.models import generate
 from minitorch_ut.testing.debug import debug
 from minitorch_ut.training import curve, parallel, runs
-from minitorch_ut.training.loop import Metrics, Stopped, Trainer
+from minitorch_ut.training.language import TextRun
 
 SAMPLE_TEMPERATURE = 0.8
+SECONDS_BETWEEN_CURVES = 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,29 +49,27 @@ def run(options: argparse.Namespace) -> int:
     with ExitStack() as stack:
         if options.resume is None:
             folder = options.out or runs.new_folder()
-            _check_unused(folder, options.overwrite)
-            job = jobs.start(given_in(options))
+            _check_unused(folder, options)
+            job = jobs.start(given_in(options), folder)
             stack.enter_context(runs.locked(folder))
             # Again, since another run may have begun there while this one read its text.
-            _check_unused(folder, options.overwrite)
+            _check_unused(folder, options)
+            job.trainer._save()
+            (folder / CURVE).unlink(missing_ok=True)
         else:
             folder = _resumed_folder(options)
             stack.enter_context(runs.locked(folder))
             job = jobs.resume(given_in(options), folder / LATEST)
-
-        signals = stack.enter_context(_stopping_on_signals(job.trainer))
-        results = runs.Run(folder, job.trainer, job.notes())
-        if options.resume is None:
-            results.begin()
-        else:
-            results.rewrite_metrics()
+            job.trainer._adopt_folder()
+        _write_settings(job, folder / runs.SETTINGS)
         _introduce(job, folder, options.resume is not None)
-        if not _train(job, results):
+        if signal := _train_and_report(job, folder):
+            own = [] if job.settings.model is None else ["--model", job.settings.model]
             print(
                 f"stopped and saved at step {job.trainer.step}; to continue, run: "
-                f"minitorch-ut train --resume {printable(shlex.quote(str(folder)))}"
+                f"minitorch-ut train {printable(shlex.join(['--resume', str(folder), *own]))}"
             )
-            return 128 + next(iter(signals), signal.SIGTERM)
+            return 128 + signal
     _show_sample(job)
     return 0
 
@@ -80,22 +77,19 @@ def run(options: argparse.Namespace) -> int:
 def _assist(options: argparse.Namespace) -> int:
     """The part of a rank other than 0, which prints and writes nothing."""
     if options.resume is None:
-        job = jobs.start(given_in(options))
+        _train(jobs.start(given_in(options), Path()))
     else:
-        job = jobs.resume(given_in(options), _resumed_folder(options) / LATEST)
-    with _stopping_on_signals(job.trainer), suppress(Stopped):
-        for _ in _evaluations(job):
-            pass
+        _train(jobs.resume(given_in(options), _resumed_folder(options) / LATEST))
     return 0
 
 
-def _evaluations(job: Job) -> Iterator[Metrics]:
+def _train(job: Job) -> int:
     with debug() if job.settings.debug else ExitStack():
-        yield from job.trainer.run(evaluates_first=job.settings.init_from is not None)
+        return job.trainer._train()
 
 
-def _check_unused(folder: Path, overwrite: bool) -> None:
-    if overwrite or not (taken := runs.names_taken(folder)):
+def _check_unused(folder: Path, options: argparse.Namespace) -> None:
+    if options.overwrite or not (taken := runs.names_taken(folder, RUN_FILES, options.tensorboard)):
         return
     cure = "--overwrite to replace it, or give --out another folder"
     if taken == [CURVE]:
@@ -115,24 +109,12 @@ def _resumed_folder(options: argparse.Namespace) -> Path:
     return folder
 
 
-@contextmanager
-def _stopping_on_signals(trainer: Trainer) -> Iterator[list[int]]:
-    """Ctrl-C and SIGTERM stop the trainer between steps. A second Ctrl-C does not wait."""
-    received: list[int] = []
-
-    def handle(number: int, _: Any) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-        trainer.stop_requested = True
-
-    is_main = threading.current_thread() is threading.main_thread()
-    before = {x: signal.signal(x, handle) for x in (signal.SIGINT, signal.SIGTERM) if is_main}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+def _write_settings(job: Job, path: Path) -> None:
+    if lexists(path) and not runs.is_of_a_run(path):
+        warnings.warn(f"{path} is not a run's, so it is kept in place of this one's", stacklevel=1)
+        return
+    listed = json.dumps(job.trainer.notes["settings"], indent=2)
+    files.write_text(path, runs.SETTINGS_MARK + listed.removeprefix("{\n") + "\n")
 
 
 def _introduce(job: Job, folder: Path, is_resumed: bool) -> None:
@@ -145,57 +127,66 @@ def _introduce(job: Job, folder: Path, is_resumed: bool) -> None:
         print(f"ranks: {world.size}, averaging through {way}; --batch is shared among them")
     sizes = f"{len(corpus.train):,} tokens, {len(corpus.held_out):,} held out"
     print(f"data: {printable(source)}: {sizes}")
-    print(f"model: {job.settings.arch}, {sum(x.size for x in parameters):,} parameters")
+    name = printable(job.settings.model or job.settings.arch)
+    print(f"model: {name}, {sum(x.size for x in parameters):,} parameters")
     print(f"results: {printable(str(folder))}")
     if 0 < (limit := job.settings.final_eval_tokens) < len(corpus.held_out):
         print(f"the last evaluation takes {limit:,} held-out tokens (see --final-eval-tokens)")
     if not curve.can_draw():
         print('no loss curve will be drawn: it needs `pip install ".[plot]"`')
-    if job.trainer.is_finished:
+    if job.trainer._is_finished:
         print("this run has finished; to train it further, start another with --init-from")
     elif is_resumed:
         print(f"resuming at step {job.trainer.step}")
 
 
-def _train(job: Job, results: runs.Run) -> bool:
-    """Whether it ran to the end."""
+def _train_and_report(job: Job, folder: Path) -> int:
+    """Gives the number of the signal that stopped it, or 0."""
     trainer, started = job.trainer, time.perf_counter()
-    try:
-        for metrics in _evaluations(job):
-            results.record(metrics)
-            tqdm.write("step {}: train loss {:.4f}, held-out loss {:.4f}".format(*metrics))
-    except Stopped:
-        results.save()
-        results.draw()
-        _say_if_untrained(trainer, results.folder)
-        return False
-    print(f"done in {time.perf_counter() - started:.1f} s: {_summary(trainer)}")
-    _say_if_untrained(trainer, results.folder)
-    if skipped := max(x.skipped_steps for x in trainer.optimizers.values()):
-        print(f"{skipped} steps were skipped, because their gradients were not finite")
-    results.draw()
-    return True
+    drawn_at = started
 
+    def draw_at_times() -> None:
+        nonlocal drawn_at
+        if time.perf_counter() - drawn_at > SECONDS_BETWEEN_CURVES:
+            _draw(trainer, folder)
+            drawn_at = time.perf_counter()
 
-def _summary(trainer: Trainer) -> str:
-    last, best, losses = trainer.history[-1], trainer.best, trainer.compared_losses
-    verdict = f"best {best.val_loss:.4f} at step {best.step}"
-    if best is not last and (min(losses), losses[-1]) != (best.val_loss, last.val_loss):
-        verdict = f"best {min(losses):.4f} at step {best.step}, "
-        verdict += f"on text where the last step has {losses[-1]:.4f}"
-    return f"held-out loss {last.val_loss:.4f} ({verdict})"
-
-
-def _say_if_untrained(trainer: Trainer, folder: Path) -> None:
-    if trainer.step and trainer.history and trainer.best.step == 0:
+    trainer.after_each = draw_at_times
+    if not (signal := _train(job)):
+        print(f"done in {time.perf_counter() - started:.1f} s: {_summary(trainer)}")
+    if trainer.step and trainer.best is not None and trainer.best["step"] == 0:
         print(
             "no evaluation has beaten step 0, so this run loads as the model it began with; for "
             f"the trained one, give {printable(str(folder / LATEST))}"
         )
+    if not signal and (skipped := max(x.skipped_steps for x in trainer.optimizers.values())):
+        print(f"{skipped} steps were skipped, because their gradients were not finite")
+    _draw(trainer, folder)
+    return signal
+
+
+def _draw(trainer: TextRun, folder: Path) -> None:
+    if trainer.history and curve.can_draw():
+        try:
+            curve.draw(trainer.history, folder / CURVE)
+        except OSError as error:
+            # matplotlib does not start without a folder that it can write in.
+            warnings.warn(f"the loss curve was not drawn: {error}", stacklevel=1)
+
+
+def _summary(trainer: TextRun) -> str:
+    best: Any = trainer.best
+    last, losses = trainer.history[-1], trainer._history.scores
+    verdict = f"best {best['val_loss']:.4f} at step {best['step']}"
+    if best != last and (min(losses), losses[-1]) != (best["val_loss"], last["val_loss"]):
+        verdict = f"best {min(losses):.4f} at step {best['step']}, "
+        verdict += f"on text where the last step has {losses[-1]:.4f}"
+    return f"held-out loss {last['val_loss']:.4f} ({verdict})"
 
 
 def _show_sample(job: Job) -> None:
     if count := job.settings.sample_tokens:
         options = {"temperature": SAMPLE_TEMPERATURE, "seed": job.settings.seed, "stop": ()}
-        pieces = generate(job.trainer.model, job.tokenizer, "", count, **options)
+        model: Any = job.trainer.model
+        pieces = generate(model, job.tokenizer, "", count, context=job.config.context, **options)
         print(f"\nsample:\n{printable(''.join(pieces))}")

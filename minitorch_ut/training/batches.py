@@ -1,6 +1,6 @@
 """Batches of rows from arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,12 @@ class Batches:
         self._seed = as_seed("Batches", seed) if shuffle else None
         # The next epoch. Set it to continue a run.
         self.epoch = 0
+        # The batches that the running pass has given, and those that the next one leaves out.
+        self._given = self._skipped = 0
+        # Whether a trainer may read it before the batches are due.
+        self._reads_ahead = type(self) is Batches and not any(
+            isinstance(x, Tensor) for x in self._arrays
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("batch_size", "shuffle", "seed", "drop_last") and type(self) is Batches:
@@ -58,4 +64,34 @@ class Batches:
             order = np.random.default_rng([self._seed, self.epoch]).permutation(self._rows)
             parts = [order[part] for part in parts]
         self.epoch += 1
-        return (tuple(x[part] for x in self._arrays) for part in parts)
+        first, self._given, self._skipped = self._skipped, 0, 0
+        return self._pass(parts, first, self.epoch)
+
+    def _pass(self, parts: list[Any], first: int, epoch: int) -> Iterator[tuple[Any, ...]]:
+        try:
+            for given, part in enumerate(parts[first:], first + 1):
+                self._given = given % self._count
+                yield tuple([x[part] for x in self._arrays])
+        finally:
+            if epoch == self.epoch:
+                self._given = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """Its order and its place, also in the middle of a pass."""
+        epoch, batch = self.epoch - bool(self._given), self._given or self._skipped
+        sizes = [self._rows, self._size, self._count]
+        return {"seed": self._seed, "epoch": epoch, "batch": batch, "sizes": sizes}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next pass gives the batches that followed `state_dict`."""
+        own = self.state_dict()
+        if not isinstance(state, Mapping) or state.keys() != own.keys():
+            raise ArgumentError("Batches: this is the state of another kind of data")
+        if state["sizes"] != own["sizes"] or (state["seed"] is None) != (self._seed is None):
+            raise ArgumentError(
+                "Batches: this is the state of other data, or of another batch_size, shuffle or "
+                f"drop_last; its rows, batch size and batches are {state['sizes']}, and these are "
+                f"{own['sizes']}"
+            )
+        self._seed, self.epoch = state["seed"], state["epoch"]
+        self._given, self._skipped = 0, state["batch"]

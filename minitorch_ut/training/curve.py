@@ -6,18 +6,18 @@ from pathlib import Path
 
 from minitorch_ut import files
 from minitorch_ut.extras import require
-from minitorch_ut.training.loop import Metrics
+from minitorch_ut.training.history import Line
 
 
 def can_draw() -> bool:
     return importlib.util.find_spec("matplotlib") is not None
 
 
-def draw(history: Sequence[Metrics], path: Path) -> None:
+def draw(history: Sequence[Line], path: Path) -> None:
     figure = require("matplotlib.figure", "plot", "a loss curve").Figure((7, 4), layout="tight")
-    axes, (steps, train_losses, val_losses) = figure.subplots(), zip(*history, strict=True)
-    axes.plot(steps, train_losses, ".-", label="training")
-    axes.plot(steps, val_losses, ".-", label="held out")
+    axes, steps = figure.subplots(), [line["step"] for line in history]
+    for name, label in ("train_loss", "training"), ("val_loss", "held out"):
+        axes.plot(steps, [line[name] for line in history], ".-", label=label)
     axes.set(xlabel="step", ylabel="loss, nats a token")
     axes.grid(alpha=0.3)
     axes.legend()

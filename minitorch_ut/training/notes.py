@@ -16,15 +16,39 @@ def _number(x: Any) -> bool:
     return type(x) in (int, float) and abs(x) < 1e308
 
 
+def _metric(x: Any) -> bool:
+    return x is None or _number(x)
+
+
+def _metrics(x: Any) -> bool:
+    return isinstance(x, dict) and all(map(_metric, x.values()))
+
+
+def _line(x: Any) -> bool:
+    return _metrics(x) and _unsigned(63)(x.get("step"))
+
+
 # A form is a test of a value; a dict of forms; a tuple of them, for a list of that length; or a
 # list of one, for a list of any length. A name that ends in "?" may be absent.
-FORM = {
+OF_A_TRAINER = {
+    "progress": {
+        "step": _unsigned(63),
+        "metrics": [_line],
+        "scores": [_metric],
+        "rates_and_norms": _metrics,
+        "sums": [lambda x: isinstance(x, str)],
+        "data": lambda _: True,
+    }
+}
+OF_TRAIN = {
     # `train` checks each setting as it checks its flag.
     "settings": {},
     "text_version?": lambda x: x in range(1, TEXT_VERSION + 1),
     "progress": {
         "step": _unsigned(63),
         "history": [(_unsigned(63), _number, _number)],
+        "metrics?": [_line],
+        "rates_and_norms?": _metrics,
         "comparison?": {"windows": _unsigned(63), "losses": [_number]},
         "data_sha256": lambda x: isinstance(x, str),
         "data_generator": {
@@ -37,8 +61,8 @@ FORM = {
 }
 
 
-def check_notes(notes: dict[str, Any]) -> None:
-    _check_form("", notes, FORM)
+def check_form(notes: dict[str, Any], form: dict[str, Any]) -> None:
+    _check_form("", notes, form)
 
 
 def _check_form(name: str, value: Any, form: Any) -> None:

@@ -11,7 +11,7 @@ SECONDS_BETWEEN_READS = 0.25
 
 
 class Progress:
-    """The bar. Its tokens/s leaves out the evaluations."""
+    """The bar. Its tokens/s, if a step has tokens, leaves out the evaluations."""
 
     def __init__(self, done: int, steps: int, tokens_per_step: int, is_shown: bool) -> None:
         self.bar = tqdm(
@@ -32,8 +32,9 @@ class Progress:
     def advance(self, loss: Tensor, now: bool) -> None:
         self.unread_steps += 1
         if now or time.perf_counter() - self.read_at > SECONDS_BETWEEN_READS:
-            value = loss.item()
-            speed = self.unread_steps * self.tokens_per_step / (time.perf_counter() - self.read_at)
-            self.bar.set_postfix_str(f"loss {value:.3f}, {speed:,.0f} tokens/s", refresh=False)
+            text = f"loss {loss.item():.3f}"
+            if tokens := self.unread_steps * self.tokens_per_step:
+                text += f", {tokens / (time.perf_counter() - self.read_at):,.0f} tokens/s"
+            self.bar.set_postfix_str(text, refresh=False)
             self.bar.update(self.unread_steps)
             self.restart_clock()

@@ -4,6 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.members import modules_of
+from minitorch_ut.core.parameter import Parameter
+from minitorch_ut.errors import ArgumentError
+from minitorch_ut.layers import Embedding, Linear, PositionEmbedding, TiedHead
+from minitorch_ut.training import parallel
 from minitorch_ut.training.muon import Muon
 from minitorch_ut.training.optimizer import Optimizer
 from minitorch_ut.training.optimizers import AdamW
@@ -43,13 +48,14 @@ class Recipe:
     final_eval_tokens: int
     seed: int
 
-    def optimizers(self, model: Layer) -> dict[str, Optimizer]:
+    def rows_in_a_part(self) -> int:
+        return -(-self.batch // (self.accumulate * parallel.current().size))
+
+    def optimizers(self, model: Layer, vocab_size: int) -> dict[str, Optimizer]:
         """By their names in a checkpoint."""
-        named, clip = model.named_parameters(), self.clip_norm or None
-        hidden = [
-            x for name, x in named if self.muon_lr and name.startswith("blocks.") and x.ndim == 2
-        ]
-        rest = [x for _, x in named if x not in set(hidden)]
+        clip = self.clip_norm or None
+        hidden = hidden_matrices(model, vocab_size) if self.muon_lr else []
+        rest = [x for x in model.parameters() if x not in set(hidden)]
         groups = [
             {"params": [x for x in rest if x.ndim >= 2], "weight_decay": self.weight_decay},
             {"params": [x for x in rest if x.ndim < 2], "weight_decay": 0.0},
@@ -70,3 +76,22 @@ class Recipe:
             "muon": make(self.muon_lr, self.steps, self.warmup, self.muon_lr * share),
             "optimizer": make(self.lr, self.steps, self.warmup, self.min_lr),
         }
+
+
+def hidden_matrices(model: Layer, vocab_size: int) -> list[Parameter]:
+    """For Muon: the matrices in `blocks`; or, with none there, the Linears' other than the head."""
+    modules = modules_of(model)
+    tables = {x.weight for x in modules if isinstance(x, Embedding | PositionEmbedding)}
+    named = [(name, x) for name, x in model.named_parameters() if x.ndim == 2 and x not in tables]
+    if found := [x for name, x in named if name.startswith("blocks.")]:
+        return found
+    weights = [x.weight for x in modules if isinstance(x, Linear)]
+    is_tied = any(isinstance(x, TiedHead) for x in modules)
+    heads = [] if is_tied else [x for x in weights if x.shape[1] >= vocab_size][-1:]
+    hidden = set(weights) - set(heads)
+    if not (found := [x for _, x in named if x in hidden]):
+        raise ArgumentError(
+            "Muon has nothing to train: the model has no matrix in `self.blocks`, and no Linear "
+            "but its head; pass --muon-lr 0"
+        )
+    return found

@@ -1,4 +1,4 @@
-"""A run's folder: its checkpoints, its metrics and its loss curve."""
+"""A run's folder: its checkpoints and its metrics."""
 
 import json
 import os
@@ -6,29 +6,39 @@ import secrets
 import shutil
 import sys
 import time
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from minitorch_ut import files
 from minitorch_ut.core import checkpoint
-from minitorch_ut.core.checkpoint import BEST, CURVE, LATEST, METRICS, RUN_FILES
-from minitorch_ut.errors import FileError
-from minitorch_ut.training import curve
-from minitorch_ut.training.loop import Metrics, Trainer
+from minitorch_ut.core.checkpoint import BEST, LATEST, METRICS, RUN_FILES, Checkpoint
+from minitorch_ut.errors import ArgumentError, FileError
+from minitorch_ut.extras import require
+from minitorch_ut.training.history import Line
 
-SECONDS_BETWEEN_CURVES = 60
+EVENTS = "events.out.tfevents.*"
+# `train` lists its settings here. The mark tells that file from a user's own of the same name.
+SETTINGS, SETTINGS_MARK = "settings.json", '{\n  "written_by": "minitorch-ut train",\n'
 
 
 def new_folder() -> Path:
     return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
 
-def names_taken(folder: Path) -> list[str]:
+def names_taken(folder: Path, names: tuple[str, ...], tensorboard: bool) -> list[str]:
     """Of the files that a run there would replace."""
-    return [name for name in RUN_FILES if os.path.lexists(folder / name)]
+    events = sorted(x.name for x in folder.glob(EVENTS)) if tensorboard else []
+    return [name for name in names if os.path.lexists(folder / name)] + events
+
+
+def is_of_a_run(path: Path) -> bool:
+    """For a file in a folder that holds a run."""
+    if path.name == SETTINGS and path.is_file():
+        with files.explained("read", path), path.open(encoding="utf-8", errors="replace") as file:
+            return file.read(len(SETTINGS_MARK)) == SETTINGS_MARK
+    return path.name in RUN_FILES or path.match(EVENTS)
 
 
 @contextmanager
@@ -49,57 +59,72 @@ def locked(folder: Path) -> Iterator[None]:
             raise FileError(f"another process is training in {folder}") from None
         except OSError:
             pass  # Some network file systems have no locks.
-        files.remove_unfinished(folder, RUN_FILES)
+        files.remove_unfinished(folder, (*RUN_FILES, SETTINGS))
         yield
     finally:
         os.close(descriptor)
 
 
+def board_writer() -> Any:
+    return require("tensorboard.summary", "tensorboard", "logging to TensorBoard").Writer
+
+
 class Run:
-    """`notes` go into every checkpoint, beside the trainer's own."""
+    """`state` gives a checkpoint. Its methods take all the lines of metrics so far."""
 
-    def __init__(self, folder: Path, trainer: Trainer, notes: dict[str, Any]) -> None:
-        self.folder, self.trainer, self.notes = folder, trainer, notes
-        self._drawn_at = time.monotonic()
+    def __init__(self, folder: Path, state: Callable[[], Checkpoint], tensorboard: bool) -> None:
+        self.folder, self.state, self.tensorboard = folder, state, tensorboard
+        # Until then, the folder's files are those of an earlier run.
+        self.has_begun = False
+        self._board: Any = None
 
-    def begin(self) -> None:
-        """An earlier run's files go only once this one's first checkpoint is on the disk."""
-        self.save()
-        for name in (BEST, CURVE):
-            (self.folder / name).unlink(missing_ok=True)
-        self.rewrite_metrics()
+    def check_unused(self) -> None:
+        taken = names_taken(self.folder, (LATEST, BEST, METRICS), self.tensorboard)
+        if taken and not self.has_begun:
+            resume = "resume=True to continue it, " if LATEST in taken else ""
+            raise ArgumentError(
+                f"{self.folder} already holds a run ({', '.join(taken)}); give fit {resume}"
+                "overwrite=True to replace it, or use another folder"
+            )
 
-    def rewrite_metrics(self) -> None:
-        """From the checkpoint's history, which a kill may have left the file short of."""
-        files.write_text(self.folder / METRICS, "".join(map(_line, self.trainer.history)))
+    def resume(self, lines: list[Line]) -> None:
+        """The metrics come from the checkpoint, since a kill may have left their file short."""
+        self.has_begun = True
+        files.write_text(self.folder / METRICS, "".join(map(_json, lines)))
 
-    def save(self, name: str = LATEST) -> None:
-        tensors, notes = self.trainer.state()
-        checkpoint.write(self.folder / name, tensors, self.notes | notes)
+    def save(self, lines: list[Line], name: str = LATEST) -> None:
+        checkpoint.write(self.folder / name, *self.state())
+        if not self.has_begun:
+            # An earlier run's files go only once this one's first checkpoint is on the disk.
+            stale = [self.folder / other for other in (BEST, LATEST) if other != name]
+            for path in stale + (list(self.folder.glob(EVENTS)) if self.tensorboard else []):
+                path.unlink(missing_ok=True)
+            self.resume(lines)
 
-    def record(self, metrics: Metrics) -> None:
+    def record(self, lines: list[Line], is_best: bool) -> None:
+        *earlier, line = lines
         # The best goes first: a resumed run would not come back to write it.
-        if metrics is self.trainer.best:
-            self.save(BEST)
+        if is_best:
+            self.save(earlier, BEST)
             with files.replacing(self.folder / LATEST) as draft:
                 shutil.copyfile(self.folder / BEST, draft)
         else:
-            self.save()
+            self.save(earlier)
         path = self.folder / METRICS
         with files.explained("write", path), path.open("a", encoding="utf-8") as file:
-            file.write(_line(metrics))
-        if time.monotonic() - self._drawn_at > SECONDS_BETWEEN_CURVES:
-            self.draw()
+            file.write(_json(line))
+        if self.tensorboard:
+            self._board = self._board or board_writer()(str(self.folder.absolute()))
+            for name, value in line.items():
+                if name != "step" and value is not None:
+                    self._board.add_scalar(name, value, line["step"])
+            self._board.flush()
 
-    def draw(self) -> None:
-        if self.trainer.history and curve.can_draw():
-            try:
-                curve.draw(self.trainer.history, self.folder / CURVE)
-            except OSError as error:
-                # matplotlib does not start without a folder that it can write in.
-                warnings.warn(f"the loss curve was not drawn: {error}", stacklevel=1)
-        self._drawn_at = time.monotonic()
+    def close(self) -> None:
+        if self._board is not None:
+            self._board.close()
+            self._board = None
 
 
-def _line(metrics: Metrics) -> str:
-    return json.dumps(metrics._asdict()) + "\n"
+def _json(line: Line) -> str:
+    return json.dumps(line) + "\n"

@@ -7,8 +7,9 @@ from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 
 from minitorch_ut import files
-from minitorch_ut.core.checkpoint import BEST, LATEST, RUN_FILES
+from minitorch_ut.core.checkpoint import BEST, LATEST
 from minitorch_ut.errors import FileError
+from minitorch_ut.training.runs import is_of_a_run
 
 
 def list_files(paths: Iterable[Path], keeps_repeats: bool = False) -> list[Path]:
@@ -38,7 +39,7 @@ def _beneath(path: Path, parents: dict[Hashable, Path]) -> Iterator[Path]:
         return
     is_run = path / LATEST in children or path / BEST in children
     for child in children:
-        if not (is_run and child.name in RUN_FILES):
+        if not (is_run and is_of_a_run(child)):
             yield from _beneath(child, parents | {identity: path})
 
 

@@ -1,7 +1,7 @@
-"""Batches of inputs and targets from a corpus. Both are [rows, context]."""
+"""Batches of inputs and targets from a corpus. A batch is both: [2, rows, context]."""
 
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +10,6 @@ from minitorch_ut.training.corpus import Corpus
 from minitorch_ut.training.stitching import Tokens
 
 IGNORED = -100
-
-Batch: TypeAlias = tuple[NDArray[np.int32], NDArray[np.int32]]
 
 
 def random_starts(
@@ -42,13 +40,13 @@ def batches(
     context: int,
     rank: int = 0,
     ranks: int = 1,
-) -> Iterator[Batch]:
+) -> Iterator[NDArray[np.int32]]:
     """This rank's. All ranks get as many, of one shape: what lies past the end is `IGNORED`."""
     for first in range(rank * rows, len(starts) + rank * rows, ranks * rows):
-        inputs = np.zeros((rows, context), np.int32)
-        targets = np.full((rows, context), IGNORED, np.int32)
+        inputs, targets = both = np.zeros((2, rows, context), np.int32)
+        targets.fill(IGNORED)
         for row, start in enumerate(starts[first : first + rows].tolist()):
             window = corpus.window(part, start, context + 1)
             length = len(window) - 1
             inputs[row, :length], targets[row, :length] = window[:-1], window[1:]
-        yield inputs, targets
+        yield both

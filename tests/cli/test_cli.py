@@ -7,7 +7,7 @@ import pytest
 from minitorch_ut.backends import get_backend
 from minitorch_ut.cli import selfcheck
 from minitorch_ut.cli.main import main
-from minitorch_ut.training.loop import Trainer
+from minitorch_ut.training.language import TextRun
 from tests.helpers import DEVICES, ROOT, SMALL, metrics
 
 pytestmark = pytest.mark.usefixtures("_in_a_folder_with_text")
@@ -17,7 +17,9 @@ def test_training_learns_and_reports(device, dtype, tmp_path, capsys):
     flags = f"--data text.txt --device {device} --dtype {dtype} --out a/b --steps 70 --lr 0.02"
     assert main(["train", *SMALL, *flags.split(), "--warmup", "5", "--eval-every", "30"]) == 0
     lines, (out, err) = metrics(tmp_path / "a/b"), capsys.readouterr()
-    assert [list(line) for line in lines] == [["step", "train_loss", "val_loss"]] * 3
+    assert [list(line) for line in lines] == [
+        ["step", "train_loss", "val_loss", "lr", "grad_norm"]
+    ] * 3
     assert [line["step"] for line in lines] == [30, 60, 70]
     assert lines[-1]["val_loss"] < 1.5 < lines[0]["train_loss"]
     assert f"device: {device} (" in out
@@ -159,7 +161,7 @@ def test_an_interrupt_shows_no_traceback(monkeypatch, capsys):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Trainer, "evaluate", interrupt)
+    monkeypatch.setattr(TextRun, "_loss_over", interrupt)
     assert main(["train", *SMALL, "--steps", "1"]) == 130
     assert capsys.readouterr().err.endswith("interrupted\n")
 

@@ -15,7 +15,6 @@ from minitorch_ut.cli.main import main
 from minitorch_ut.core import checkpoint
 from minitorch_ut.models import from_pretrained
 from minitorch_ut.training import runs
-from minitorch_ut.training.loop import Trainer
 from tests.helpers import ROOT, SMALL, assert_close, assert_same_state, in_a_new_process, metrics
 
 pytestmark = pytest.mark.usefixtures("_in_a_folder_with_text", "_without_curves")
@@ -50,20 +49,6 @@ def assert_same_run(first, second):
     assert metrics(first) == metrics(second)
 
 
-@pytest.fixture
-def at_step(monkeypatch):
-    """Calls a function once, when a trainer has taken that step."""
-    actions, real = {}, Trainer._take_step
-
-    def take_step(trainer):
-        loss = real(trainer)
-        actions.pop(trainer.step, lambda: None)()
-        return loss
-
-    monkeypatch.setattr(Trainer, "_take_step", take_step)
-    return actions.__setitem__
-
-
 def test_a_new_process_resumes_bit_for_bit(device, at_step):
     flags = f"--device {device} --dropout 0.1 --deterministic"
     assert train(f"{flags} --out whole") == 0
@@ -96,7 +81,7 @@ def test_steps_fed_ahead_are_those_fed_one_by_one(at_step, monkeypatch):
     at_step(3, lambda: signal.raise_signal(signal.SIGINT))
     train(f"{flags} --out ahead")
     assert main(["train", "--resume", "ahead"]) == 0
-    monkeypatch.setattr("minitorch_ut.training.loop.STEPS_AHEAD", 1)
+    monkeypatch.setattr("minitorch_ut.training.updates.STEPS_AHEAD", 1)
     train(f"{flags} --out singly")
     assert_same_run("ahead", "singly")
 
@@ -105,7 +90,7 @@ def test_steps_fed_ahead_are_those_fed_one_by_one(at_step, monkeypatch):
 def test_many_logits_are_made_in_chunks(device, flags, monkeypatch):
     train(f"{flags} --device {device} --dtype float32 --out whole")
     monkeypatch.setattr("minitorch_ut.training.losses.CHUNK_LOGITS", 4 * 256)
-    monkeypatch.setattr("minitorch_ut.training.loop.cross_entropy", lambda: None)
+    monkeypatch.setattr("minitorch_ut.training.language.cross_entropy", lambda: None)
     train(f"{flags} --device {device} --dtype float32 --out chunks")
     for name in ("train_loss", "val_loss"):
         assert_close(*([x[name] for x in metrics(run)] for run in ("chunks", "whole")))

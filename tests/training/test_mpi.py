@@ -17,14 +17,14 @@ TRAIN = ["train", *SMALL, *"--data text.txt --batch 7 --steps 20 --eval-every 2 
 STOPPING_RANK_1 = """
 import signal, sys
 from minitorch_ut.cli.main import main
-from minitorch_ut.training.loop import Trainer
+from minitorch_ut.training.updates import Updates
 
-def take_step(trainer, real=Trainer._take_step):
-    if (trainer.world.rank, trainer.step) == (1, 8):
+def take(updates, until, real=Updates.take):
+    if (updates.step.world.rank, updates.taken) == (1, 8):
         signal.raise_signal(signal.SIGTERM)
-    return real(trainer)
+    return real(updates, until)
 
-Trainer._take_step = take_step
+Updates.take = take
 sys.exit(main(sys.argv[1:]))
 """
 

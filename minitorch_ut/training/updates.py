@@ -1,0 +1,220 @@
+"""A trainer's work on the device: one captured function takes a whole step."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+from minitorch_ut import ops
+from minitorch_ut.backends.dtypes import arithmetic_dtype
+from minitorch_ut.core import tracing
+from minitorch_ut.core.capture import capture
+from minitorch_ut.core.members import placement_of
+from minitorch_ut.core.module import Module
+from minitorch_ut.core.ops.checks import as_number
+from minitorch_ut.core.ops.dense import accumulate_rows
+from minitorch_ut.core.parameter import Buffer
+from minitorch_ut.core.tensor import Tensor
+from minitorch_ut.errors import ArgumentError, DTypeError
+from minitorch_ut.training.average import EMA
+from minitorch_ut.training.feed import STEPS_AHEAD, Coming, Feed
+from minitorch_ut.training.optimizer import Optimizer
+from minitorch_ut.training.schedules import Schedule
+from minitorch_ut.training.step import Batch, Step
+from minitorch_ut.training.stream import Stream
+
+# The name of the only optimizer, or the first of a list.
+MAIN = "optimizer"
+MOST_VALUES = 64
+
+
+def by_name(given: Any) -> dict[str, Any]:
+    """Of one optimizer or schedule, or a list or a dict of them."""
+    if isinstance(given, Mapping):
+        return dict(given)
+    listed = given if isinstance(given, list | tuple) else [given]
+    return {f"{MAIN}_{i}" if i else MAIN: x for i, x in enumerate(listed)}
+
+
+def checked_optimizers(model: Module, given: Any) -> dict[str, Optimizer]:
+    optimizers, left = by_name(given), set(model.parameters())
+    for name, optimizer in optimizers.items() or [(MAIN, given)]:
+        if not (isinstance(name, str) and isinstance(optimizer, Optimizer)):
+            raise DTypeError(
+                "Trainer: expected an optimizer, or a list of them, or a dict of them by name; "
+                f"got {type(optimizer).__name__}"
+            )
+        if not left.issuperset(optimizer._parameters):
+            raise ArgumentError(
+                f"Trainer: {type(optimizer).__name__} has a parameter that is not the model's, or "
+                "that another optimizer has too; keep all that is trained in one mt.Module"
+            )
+        left.difference_update(optimizer._parameters)
+    return optimizers
+
+
+def checked_schedules(optimizers: Mapping[str, Optimizer], given: Any) -> dict[str, Schedule]:
+    if given is None:
+        return {}
+    schedules = by_name(given)
+    if callable(given) and len(optimizers) == 1:
+        schedules = dict.fromkeys(optimizers, given)
+    if schedules.keys() != optimizers.keys() or not all(
+        x is None or callable(x) for x in schedules.values()
+    ):
+        raise ArgumentError(
+            "Trainer: schedule must be a function from the step to the rate; for several "
+            "optimizers, a list or a dict like theirs, with None for one that keeps its rate"
+        )
+    return {name: schedules[name] for name in optimizers if schedules[name] is not None}
+
+
+class Sums(Module):
+    """Of the steps' losses and other values, since the last evaluation."""
+
+    def __init__(self) -> None:
+        self.loss, self.others = Buffer(ops.zeros(())), Buffer(ops.zeros(MOST_VALUES))
+
+
+class Updates:
+    def __init__(
+        self,
+        step: Step,
+        stream: Stream,
+        optimizers: dict[str, Optimizer],
+        schedules: dict[str, Schedule],
+        ema: EMA | None,
+    ) -> None:
+        self.step, self.stream, self.ema = step, stream, ema
+        self.optimizers, self.schedules = optimizers, schedules
+        self.scheduled = [optimizers[name] for name in schedules]
+        self.taken = 0
+        # The names of `sums.others`, which are known once a step has been traced.
+        self.sums, self.names = Sums(), list[str]()
+        self._state = [step.model, *optimizers.values(), self.sums, *filter(None, [ema])]
+        self._captured: Callable[..., Tensor] = self._compile(self._update)
+        self._feeds: dict[Hashable, tuple[Feed, Callable[[], Tensor]]] = {}
+        # The steps that have been read ahead. The first `_fed` are in the feed of `_from_feed`.
+        self._coming: deque[Coming] = deque()
+        self._fed = 0
+        self._from_feed: Callable[[], Tensor]
+        self._place: Any = None
+
+    def follow_model(self) -> None:
+        """It may have moved since the last step."""
+        self.sums.to(placement_of(self.step.model)[0].device)
+        self._fed = 0
+
+    def take(self, until: int) -> Tensor:
+        """Takes a step, and gives its loss. No batch is read for a step after `until`."""
+        if not self._fed:
+            self._read(until)
+        coming = self._coming[0]
+        if self._fed:
+            loss = self._from_feed()
+            self._fed -= 1
+            for optimizer, rate in zip(self.scheduled, coming.rates, strict=True):
+                optimizer._lr = rate
+        else:
+            for optimizer, rate in zip(self.scheduled, coming.rates, strict=True):
+                optimizer.lr = rate
+            loss = self._captured(coming.parts)
+        self._place = self._coming.popleft().place
+        self.taken += 1
+        return loss
+
+    def place(self) -> Any:
+        """In the data, as of the last step taken, not the last one read."""
+        return self._place if self._coming and self.stream.reads_ahead else self.stream.place()
+
+    def seek(self, place: Any, taken: int) -> None:
+        self.stream.seek(place, taken)
+        self._coming.clear()
+        self.taken, self._fed = taken, 0
+
+    def means(self, steps: int) -> dict[str, float]:
+        others = zip(self.names, self.sums.others.tolist(), strict=False)
+        return {name: x / steps for name, x in [("loss", self.sums.loss.item()), *others]}
+
+    def clear_sums(self) -> None:
+        self.sums.loss.assign(0)
+        self.sums.others.assign(0)
+
+    def restore_names(self, names: list[str]) -> None:
+        """The graphs hold each name's position."""
+        if names != self.names:
+            self.names, self._captured = list(names), self._compile(self._update)
+            self._feeds, self._fed = {}, 0
+
+    def _read(self, until: int) -> None:
+        coming, reads_ahead = self._coming, self.stream.reads_ahead
+        if not coming:
+            self._place = self.stream.place() if reads_ahead else None
+            coming.append(self._next())
+        if not (reads_ahead and coming[0].fits_a_feed()):
+            return
+        while len(coming) < min(STEPS_AHEAD, until - self.taken):
+            coming.append(self._next())
+        shapes, alike = coming[0].shapes(), []
+        for each in coming:
+            if each.shapes() != shapes:
+                break
+            alike.append(each)
+        backend, dtype = placement_of(self.step.model)
+        if (key := (shapes, backend, dtype)) not in self._feeds:
+            feed = Feed(coming[0], backend.device, arithmetic_dtype(dtype))
+            self._feeds[key] = feed, self._compile(self._update_from, feed)
+        feed, self._from_feed = self._feeds[key]
+        feed.fill(alike)
+        self._fed = len(alike)
+
+    def _next(self) -> Coming:
+        step = self.taken + len(self._coming)
+        rates = [
+            as_number("Trainer", "a schedule's rate", x(step)) for x in self.schedules.values()
+        ]
+        parts = self.step.cut(next(self.stream))
+        return Coming(parts, rates, self.stream.place() if self.stream.reads_ahead else None)
+
+    def _compile(self, method: Callable[..., Tensor], *feed: Feed) -> Callable[..., Tensor]:
+        # Of a method, capture would check at each step every attribute that it names.
+        function = functools.partial(method, *feed)
+        vars(function)["__name__"] = "of a Trainer"
+        return capture(*self._state, *feed)(function)
+
+    def _update_from(self, feed: Feed) -> Tensor:
+        return self._update(*feed.take())
+
+    def _update(self, parts: Sequence[Batch], rates: Iterable[Tensor] = ()) -> Tensor:
+        for optimizer, rate in zip(self.scheduled, rates, strict=False):
+            optimizer._rate.assign(rate)
+        values = self.step.train(parts)
+        for optimizer in self.optimizers.values():
+            if not _has_stepped(optimizer):
+                optimizer.step()
+            elif len(parts) > 1:
+                raise ArgumentError("Trainer: with accumulate, leave optimizer.step() out of step")
+        if self.ema is not None and not _was_written(self.ema.updates):
+            self.ema.update()
+        for name, x in values.items():
+            accumulate_rows(self._sum_of(name), x[None, None])
+        return values["loss"]
+
+    def _sum_of(self, name: str) -> Tensor:
+        if name == "loss":
+            return self.sums.loss[None]
+        if name not in self.names:
+            if len(self.names) == MOST_VALUES:
+                raise ArgumentError(f"Trainer: step may return at most {MOST_VALUES} other values")
+            self.names.append(name)
+        return self.sums.others[self.names.index(name)][None]
+
+
+def _has_stepped(optimizer: Optimizer) -> bool:
+    """A step may update in an order of its own, as a GAN's does."""
+    return _was_written(optimizer._counts)
+
+
+def _was_written(x: Tensor) -> bool:
+    trace = tracing.active()
+    return trace is not None and x._storage.serial in trace.written
