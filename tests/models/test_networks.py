@@ -41,7 +41,7 @@ def transformer(dropout=0.0):
 )
 def test_gradients(make, inputs, options, monkeypatch):
     # One random direction moves every element of a parameter, and these models have dozens.
-    monkeypatch.setattr("minitorch_ut.testing.gradcheck.DIRECTIONS", 1)
+    monkeypatch.setattr("minitorch_ut.testing.slopes.DIRECTIONS", 1)
     assert mt.gradcheck(make(), *inputs, **options) is None
 
 
