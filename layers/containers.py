@@ -1,12 +1,10 @@
 """Sequential and Residual."""
 
-import functools
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from minitorch_ut.core.frames import running_layers
-from minitorch_ut.core.layer import Layer, discard_call, zeros_for_none
+from minitorch_ut.core.layer import Layer, as_tuple, discard_call, zeros_for_none
 from minitorch_ut.core.ops.checks import as_flag
 from minitorch_ut.core.ops.dense import check_residual
 from minitorch_ut.core.tensor import Tensor
@@ -14,6 +12,7 @@ from minitorch_ut.errors import ArgumentError, DTypeError, ShapeError
 from minitorch_ut.layers.dropout import Dropout, is_idle
 from minitorch_ut.layers.linear import Linear
 from minitorch_ut.layers.narrow import leading_chain
+from minitorch_ut.layers.options import router, routes_options
 from minitorch_ut.layers.plain import built_in, is_plain
 from minitorch_ut.layers.shapes import Flatten
 
@@ -43,7 +42,7 @@ class Sequential(Layer):
         return len(self._names)
 
     def __iter__(self) -> Iterator[Layer]:
-        return iter(self._children())
+        return iter([getattr(self, name) for name in self._names])
 
     def __getitem__(self, position: int | slice) -> Any:
         if isinstance(position, slice):
@@ -57,13 +56,14 @@ class Sequential(Layer):
     def _children(self) -> list[Layer]:
         return [getattr(self, name) for name in self._names]
 
+    @routes_options
     def forward(self, *inputs: Any, **options: Any) -> Any:
-        _check_options(self, options)
+        run = router(self, options)
         x, ran = inputs[0] if len(inputs) == 1 else inputs, []
         waiting = [layer for layer in self._children() if not is_idle(layer)]
         while waiting:
             layer, count = _next_stage(waiting, x)
-            x = layer(*_as_tuple(x), **_options_for(layer, options))
+            x = run(layer, x)
             ran.append(layer)
             del waiting[:count]
         self.save(ran)
@@ -90,9 +90,12 @@ class Residual(Layer):
         super().__init__()
         self.layer = checked_layer("Residual", layer)
 
+    def _children(self) -> list[Layer]:
+        return [self.layer]
+
+    @routes_options
     def forward(self, x: Tensor, *more_inputs: Any, **options: Any) -> Any:
-        _check_options(self, options)
-        y = self.layer(x, *more_inputs, **_options_for(self.layer, options))
+        y = router(self, options)(self.layer, (x, *more_inputs))
         if not isinstance(y, Tensor):
             raise ShapeError(f"a residual connection needs one output, got {len(y)}")
         check_residual(x, y.shape)
@@ -101,13 +104,13 @@ class Residual(Layer):
     def backward(self, grad: Tensor) -> Any:
         if not self.needs_input_grad:
             return self.layer.backpropagate(grad)
-        dx, *more_grads = _as_tuple(self.layer.backward(grad))
+        dx, *more_grads = as_tuple(self.layer.backward(grad))
         return grad if dx is None else grad + dx, *more_grads
 
 
 def _backward_through(layers: list[Layer], grads: tuple[Any, ...]) -> tuple[Any, ...]:
     for layer in reversed(layers):
-        grads = _as_tuple(layer.backward(*zeros_for_none(layer, grads)))
+        grads = as_tuple(layer.backward(*zeros_for_none(layer, grads)))
     return grads
 
 
@@ -116,10 +119,6 @@ def checked_layer(owner: str, layer: Any) -> Layer:
         hint = "; unpack a list with *" if isinstance(layer, Iterable) else ""
         raise DTypeError(f"{owner}: expected mt.Layer objects, got {layer!r:.60}{hint}")
     return layer
-
-
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return value if isinstance(value, tuple) else (value,)
 
 
 def _next_stage(layers: list[Layer], x: Any) -> tuple[Layer, int]:
@@ -142,30 +141,3 @@ def _unnested(layer: Layer) -> Iterator[Layer]:
 def _is_passive(layer: Layer) -> bool:
     """Whether its backward does nothing but give its input's gradient."""
     return all(is_plain(x, Flatten) or is_plain(x, Dropout) for x in _unnested(layer))
-
-
-def _check_options(container: Layer, options: dict[str, Any]) -> None:
-    for name in options:
-        if not _takes(container, name):
-            raise ArgumentError(f"no layer in it takes the option {name!r}")
-
-
-def _options_for(layer: Layer, options: dict[str, Any]) -> dict[str, Any]:
-    return options and {name: value for name, value in options.items() if _takes(layer, name)}
-
-
-def _takes(layer: Any, option: str) -> bool:
-    forward = type(layer).forward
-    if layer.__wraps__ or forward is Residual.forward:
-        return _takes(layer.layer, option)
-    if isinstance(layer, Sequential) and forward is Sequential.forward:
-        return any(_takes(child, option) for child in layer._children())
-    names, takes_any = _declared_options(forward)
-    return not option.startswith("_") and (takes_any or option in names)
-
-
-@functools.lru_cache(maxsize=256)
-def _declared_options(forward: Callable[..., Any]) -> tuple[set[str], bool]:
-    parameters = list(inspect.signature(forward).parameters.values())[1:]
-    names = {x.name for x in parameters if x.kind in (x.KEYWORD_ONLY, x.POSITIONAL_OR_KEYWORD)}
-    return names, any(x.kind is x.VAR_KEYWORD for x in parameters)

@@ -11,6 +11,7 @@ from minitorch_ut.core.snapshot import Snapshot, buffers_of
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import OrderError
 from minitorch_ut.layers.containers import checked_layer
+from minitorch_ut.layers.options import routes_options
 
 
 class Recompute(Layer):
@@ -20,12 +21,16 @@ class Recompute(Layer):
     to the names of parameters, so one checkpoint serves with it and without it.
     """
 
-    __wraps__ = True
+    __wraps__ = "layer"
 
     def __init__(self, layer: Layer) -> None:
         super().__init__()
         self.layer = checked_layer("Recompute", layer)
 
+    def _children(self) -> list[Layer]:
+        return [self.layer]
+
+    @routes_options
     def forward(self, *inputs: Any, **options: Any) -> Any:
         if not is_saving(self):
             return self.layer(*inputs, **options)

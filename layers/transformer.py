@@ -3,6 +3,7 @@
 from typing import Any
 
 from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.network import Network
 from minitorch_ut.core.ops.checks import as_flag
 from minitorch_ut.core.ops.dense import check_activation
 from minitorch_ut.core.tensor import Tensor
@@ -61,7 +62,7 @@ class TransformerEncoderLayer(Sequential):
         )
 
 
-class TransformerDecoderLayer(Layer):
+class TransformerDecoderLayer(Network):
     """`layer(x, memory)`: self-attention, attention to the encoder's `memory`, and an MLP.
 
     The self-attention is causal unless told otherwise. `allow` and `key_lengths` mask `x`;
@@ -105,12 +106,3 @@ class TransformerDecoderLayer(Layer):
         masks = {"allow": memory_allow, "key_lengths": memory_lengths}
         x = x + self.cross_dropout(self.cross_attention(queries, memory, memory, **masks))
         return self.mlp(x if self.norm_first else self.cross_norm(x))
-
-    def backward(self, grad: Tensor) -> tuple[Tensor, Tensor]:
-        grad = self.mlp.backward(grad)
-        grad = grad if self.norm_first else self.cross_norm.backward(grad)
-        query_grad, key_grad, value_grad = self.cross_attention.backward(
-            self.cross_dropout.backward(grad)
-        )
-        query_grad = self.cross_norm.backward(query_grad) if self.norm_first else query_grad
-        return self.attention.backward(grad + query_grad), key_grad + value_grad

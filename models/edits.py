@@ -10,6 +10,7 @@ from minitorch_ut.core.ops.random import drawing_from
 from minitorch_ut.core.parameter import Parameter
 from minitorch_ut.layers import Dropout, Recompute, Sequential
 from minitorch_ut.models.gpt import GPT, GPTConfig
+from minitorch_ut.models.language import LanguageModel
 from minitorch_ut.models.llama import Llama, LlamaConfig
 from minitorch_ut.models.pretrained import build
 
@@ -38,6 +39,9 @@ def _edits(path: str, actual: Any, built: Any) -> Iterator[str]:
         yield f"{path} is {_shown(actual)}, not {_shown(built)}"
     elif method := _overridden(actual, type(built)):
         yield f"{path} ({type(actual).__name__}) has a {method} of its own"
+    elif isinstance(built, LanguageModel):
+        for name, place in (("body", path), ("head", f"{path}.head")):
+            yield from _edits(place, getattr(actual, name), getattr(built, name))
     elif isinstance(built, Sequential):
         own, expected = _working_layers(actual), _working_layers(built)
         if list(own) != list(expected):

@@ -1,6 +1,7 @@
 """GPT-2's architecture."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from minitorch_ut.core.ops.checks import as_number
 from minitorch_ut.layers import (
@@ -16,8 +17,9 @@ from minitorch_ut.layers import (
     TiedHead,
 )
 from minitorch_ut.layers.attention import check_heads
+from minitorch_ut.layers.options import router, routes_options
 from minitorch_ut.layers.starting import matrices_drawn_later
-from minitorch_ut.models.language import Shapes, Sizes, initialize
+from minitorch_ut.models.language import Body, LanguageModel, Shapes, Sizes, initialize, of_the_body
 
 
 @dataclass(frozen=True)
@@ -46,24 +48,48 @@ class GPTConfig(Sizes):
         return self._with_blocks(block) | {"positions.weight": (self.context, width)} | norm
 
 
-class GPT(Sequential):
-    """Ids [batch, length] to the next token's logits [batch, length, vocab_size]."""
+class GPT(LanguageModel):
+    """Ids [batch, length] to the next token's logits [batch, length, vocab_size].
+
+    `body` gives the hidden states, and `head` makes logits of them with the embedding's weight.
+    Each keyword option, such as `key_lengths`, goes to the layers that declare it.
+    """
+
+    positions = of_the_body("positions")
 
     @matrices_drawn_later()
     def __init__(self, config: GPTConfig) -> None:
-        tokens = Embedding(config.vocab_size, config.width)
-        super().__init__(
-            {
-                "tokens": tokens,  # [batch, length, width] from here to the head
-                "positions": PositionEmbedding(config.context, config.width),
-                "dropout": Dropout(config.dropout),
-                "blocks": Sequential(*[_block(config) for _ in range(config.layers)]),
-                "norm": LayerNorm(config.width, config.eps),
-                "head": TiedHead(tokens),
-            }
-        )
+        body = GPTBody(config)
+        super().__init__(body, TiedHead(body.tokens))
         self.config = config
         initialize(self, config.layers)
+
+    @routes_options
+    def forward(self, *ids: Any, **options: Any) -> Any:
+        run = router(self, options)
+        hidden = run(self.body, ids)  # [batch, length, width]
+        return run(self.head, hidden)  # [batch, length, vocab_size]
+
+
+class GPTBody(Body):
+    """Ids [batch, length] to hidden states [batch, length, width]."""
+
+    def __init__(self, config: GPTConfig) -> None:
+        self.tokens = Embedding(config.vocab_size, config.width)
+        self.positions = PositionEmbedding(config.context, config.width)
+        self.dropout = Dropout(config.dropout)
+        self.blocks = Sequential(*[_block(config) for _ in range(config.layers)])
+        self.norm = LayerNorm(config.width, config.eps)
+        super().__init__()
+
+    @routes_options
+    def forward(self, *ids: Any, **options: Any) -> Any:
+        run = router(self, options)
+        x = run(self.tokens, ids)  # [batch, length, width], from here on
+        x = run(self.positions, x)  # adds a learned vector for each place
+        x = run(self.dropout, x)
+        x = run(self.blocks, x)  # each: x = x + heads(norm(x)), then x = x + mlp(norm(x))
+        return run(self.norm, x)
 
 
 def _block(config: GPTConfig) -> Sequential:

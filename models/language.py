@@ -2,10 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from minitorch_ut import ops
 from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.network import Network
 from minitorch_ut.core.ops.checks import as_number, check_sizes
+from minitorch_ut.layers import Recompute, Sequential
 
 INITIAL_STD = 0.02
 
@@ -30,6 +33,47 @@ class Sizes:
     def _with_blocks(self, block: Shapes) -> Shapes:
         blocks = {f"blocks.{i}.{name}": block[name] for i in range(self.layers) for name in block}
         return {"tokens.weight": (self.vocab_size, self.width), **blocks}
+
+
+class Body(Network, Sequential):
+    """Ids to hidden states. It is a Sequential so that its layers can be indexed and sliced."""
+
+    def __init__(self) -> None:
+        """Comes last, and takes the layers that have been set, in their order."""
+        self._fuses = True
+        self._names = tuple(name for name, x in vars(self).items() if isinstance(x, Layer))
+
+
+def of_the_body(name: str) -> Any:
+    """A layer of a model's body, as an attribute of the model."""
+    return property(
+        lambda model: getattr(model._unwrapped_body(), name),
+        lambda model, layer: setattr(model._unwrapped_body(), name, layer),
+    )
+
+
+class LanguageModel(Network, Sequential):
+    """`head(body(ids))`. The body's layers are named, indexed and replaced as the model's own."""
+
+    __wraps__ = "body"
+    _fuses = True
+    tokens, dropout, blocks, norm = map(of_the_body, ("tokens", "dropout", "blocks", "norm"))
+
+    def __init__(self, body: Body, head: Layer) -> None:
+        self.body, self.head = body, head
+
+    @property
+    def _names(self) -> tuple[str, ...]:  # type: ignore[override]
+        return *self._unwrapped_body()._names, "head"
+
+    def _children(self) -> list[Layer]:
+        return [self.body, self.head]
+
+    def _unwrapped_body(self) -> Any:
+        body: Layer = self.body
+        while isinstance(body, Recompute):
+            body = body.layer
+        return body
 
 
 def initialize(model: Layer, blocks: int) -> None:

@@ -1,6 +1,7 @@
 """Llama's architecture."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from minitorch_ut.core.ops.checks import as_flag, as_number, check_sizes
 from minitorch_ut.layers import (
@@ -15,8 +16,9 @@ from minitorch_ut.layers import (
     TiedHead,
 )
 from minitorch_ut.layers.attention import check_heads
+from minitorch_ut.layers.options import router, routes_options
 from minitorch_ut.layers.starting import matrices_drawn_later
-from minitorch_ut.models.language import Shapes, Sizes, initialize
+from minitorch_ut.models.language import Body, LanguageModel, Shapes, Sizes, initialize
 
 
 @dataclass(frozen=True)
@@ -54,25 +56,44 @@ class LlamaConfig(Sizes):
         return shapes if self.tied else shapes | {"head.weight": (width, self.vocab_size)}
 
 
-class Llama(Sequential):
-    """Ids [batch, length] to the next token's logits [batch, length, vocab_size]."""
+class Llama(LanguageModel):
+    """Ids [batch, length] to the next token's logits [batch, length, vocab_size].
+
+    `body` gives the hidden states, and `head` makes logits of them. Each keyword option, such as
+    `key_lengths`, goes to the layers that declare it.
+    """
 
     @matrices_drawn_later()
     def __init__(self, config: LlamaConfig) -> None:
-        tokens = Embedding(config.vocab_size, config.width)
-        super().__init__(
-            {
-                "tokens": tokens,  # [batch, length, width] from here to the head
-                "dropout": Dropout(config.dropout),
-                "blocks": Sequential(*[_block(config) for _ in range(config.layers)]),
-                "norm": RMSNorm(config.width, config.eps),
-                "head": TiedHead(tokens)
-                if config.tied
-                else Linear(config.width, config.vocab_size, bias=False),
-            }
-        )
+        body, sizes = LlamaBody(config), (config.width, config.vocab_size)
+        super().__init__(body, TiedHead(body.tokens) if config.tied else Linear(*sizes, bias=False))
         self.config = config
         initialize(self, config.layers)
+
+    @routes_options
+    def forward(self, *ids: Any, **options: Any) -> Any:
+        run = router(self, options)
+        hidden = run(self.body, ids)  # [batch, length, width]
+        return run(self.head, hidden)  # [batch, length, vocab_size]
+
+
+class LlamaBody(Body):
+    """Ids [batch, length] to hidden states [batch, length, width]."""
+
+    def __init__(self, config: LlamaConfig) -> None:
+        self.tokens = Embedding(config.vocab_size, config.width)
+        self.dropout = Dropout(config.dropout)
+        self.blocks = Sequential(*[_block(config) for _ in range(config.layers)])
+        self.norm = RMSNorm(config.width, config.eps)
+        super().__init__()
+
+    @routes_options
+    def forward(self, *ids: Any, **options: Any) -> Any:
+        run = router(self, options)
+        x = run(self.tokens, ids)  # [batch, length, width]; positions enter in attention, by RoPE
+        x = run(self.dropout, x)
+        x = run(self.blocks, x)  # each: x = x + heads(norm(x)), then x = x + swiglu_mlp(norm(x))
+        return run(self.norm, x)
 
 
 def _block(config: LlamaConfig) -> Sequential:

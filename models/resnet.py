@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from minitorch_ut import init
-from minitorch_ut.core.layer import Layer
+from minitorch_ut.core.network import Network
 from minitorch_ut.core.ops.checks import check_sizes
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.layers import BatchNorm2d, Conv2d, GlobalAvgPool, Linear, ReLU, Sequential
@@ -41,7 +41,7 @@ class ResNet(Sequential):
         )
 
 
-class BasicBlock(Layer):
+class BasicBlock(Network):
     def __init__(self, in_channels: int, out_channels: int, stride: int) -> None:
         super().__init__()
         self.body = Sequential(
@@ -59,10 +59,6 @@ class BasicBlock(Layer):
 
     def forward(self, x: Tensor) -> Any:
         return self.relu(self.body(x) + self.shortcut(x))
-
-    def backward(self, grad: Tensor) -> Any:
-        grad = self.relu.backward(grad)
-        return self.shortcut.backward(grad) + self.body.backward(grad)
 
 
 def _normed_conv(in_channels: int, out_channels: int, size: int, stride: int) -> Sequential:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from minitorch_ut import ops
-from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.members import in_eval_mode
+from minitorch_ut.core.network import Network
 from minitorch_ut.core.ops.checks import as_number, check_sizes
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.layers import (
@@ -44,7 +44,7 @@ class TransformerConfig:
         as_number("TransformerConfig", "dropout", self.dropout, high=1)
 
 
-class Transformer(Layer):
+class Transformer(Network):
     """`model(source, target)`: ids [batch, length] twice, to the logits of each next target token.
 
     Both are padded on the right. `source_lengths` hides the source's padding; the target's is
@@ -66,14 +66,6 @@ class Transformer(Layer):
 
     def forward(self, source: Tensor, target: Tensor, *, source_lengths: Any = None) -> Any:
         return self._decode(target, self._encode(source, source_lengths), source_lengths)
-
-    def backward(self, grad: Tensor) -> None:
-        grad, memory_grads = self.head.backward(grad), []
-        for block in reversed(self.decoder):
-            grad, memory_grad = block.backward(grad)
-            memory_grads.append(memory_grad)
-        self.target.backward(grad)
-        self.source.backward(self.encoder.backward(sum(memory_grads[1:], memory_grads[0])))
 
     def _encode(self, source: Any, lengths: Any) -> Any:
         return self.encoder(self.source(source), key_lengths=lengths)

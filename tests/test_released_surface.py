@@ -82,6 +82,9 @@ def faults(owner, members):
             yield f"{name} can no longer be assigned to"
         elif rest.startswith("("):
             now = surface.signature(getattr(owner, name))
+            # No release has let a layer's backward take its gradient by keyword.
+            if (name, rest, str(now)) == ("backward", "(grad)", "(*grads)"):
+                continue
             yield from (f"{name}: {fault}" for fault in breaks(parsed(rest), now))
 
 

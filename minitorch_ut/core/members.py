@@ -50,7 +50,7 @@ def _walk(module: Any, unsearched: list[tuple[str, Any]]) -> Iterator[tuple[str,
             attributes = attributes_of(value)
             attributes.pop("__calls__", None)
             items: Any = attributes.items()
-            wrapped = attributes["layer"] if value.__wraps__ else None  # type: ignore[attr-defined]
+            wrapped = attributes.get(value.__wraps__)  # type: ignore[attr-defined]
         elif isinstance(value, _LISTS):
             items = enumerate(value)
         elif isinstance(value, Mapping):

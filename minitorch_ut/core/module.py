@@ -40,8 +40,8 @@ class Module(Holder):
     """Finds modules, Parameters and Buffers in its attributes, also within sequences and dicts."""
 
     training = True
-    # Whether its `layer` goes by its own name.
-    __wraps__ = False
+    # An attribute that adds nothing to the names of what it holds.
+    __wraps__ = ""
     # This matters only to a module that has no tensor to go by.
     _last_moved_to = "cpu", FLOAT32
 

@@ -4,8 +4,16 @@ import numpy as np
 import pytest
 
 import minitorch_ut as mt
+from minitorch_ut import layers, ops
 from minitorch_ut.models import GPT, GPTConfig, generate_tokens
-from tests.helpers import assert_close, gradients, small_gpt, training_step
+from tests.helpers import (
+    assert_close,
+    assert_equal,
+    gradients,
+    small_gpt,
+    small_llama,
+    training_step,
+)
 
 
 def test_gradient(rng):
@@ -61,6 +69,64 @@ def test_sampling_never_picks_padding(device, dtype):
     model.head.weight.assign(1)
     model.head.weight[-1] = 0.5
     assert list(generate_tokens(model, [0], 6, seed=0)) == [50256] * 6
+
+
+@pytest.mark.parametrize("make", [small_gpt, lambda: small_llama(tied=False)])
+def test_the_body_is_the_model_without_its_head(make):
+    model, ids = copy.deepcopy(make()).eval(), np.array([[1, 2, 3]])
+    assert not model.body.training
+    assert_equal(model.head(model.body(ids)), model(ids).numpy())
+    assert_equal(model.body(ids), model[:-1](ids).numpy())
+    assert list(model) == [*model.body, model.head]
+    assert list(model.body.state_dict()) == [x for x in model.state_dict() if x != "head.weight"]
+
+
+def test_a_replaced_layer_runs_however_it_was_set():
+    class Shift(mt.Layer):
+        def forward(self, x, by=0.0):
+            return x + by
+
+    model, ids = small_gpt().eval(), np.array([[1, 2, 3]])
+    hidden = model[:-2](ids).numpy()
+    model.body = layers.Recompute(model.body)
+    model.head = layers.Sequential()
+    step = mt.capture(model)(lambda ids: model(ids, by=2.0))
+    model[-2] = Shift()
+    assert_close(step(ids), hidden + 2)
+    model.norm = layers.Sequential(Shift(), Shift())
+    assert_close(step(ids), hidden + 4)
+    assert "blocks.0.mlp.layer.up.weight" in model.state_dict()
+    with pytest.raises(ValueError, match="no layer in it takes the option 'to'"):
+        layers.Sequential(model)(ids, to=1)
+
+
+def test_a_subclass_with_its_own_backward_still_reaches_the_models(rng):
+    class Capped(GPT):
+        def forward(self, ids):
+            logits = ops.tanh(super().forward(ids))
+            self.save(logits)
+            return logits
+
+        def backward(self, grad):
+            (logits,) = self.saved()
+            return super().backward(grad * (1 - logits * logits))
+
+    mt.gradcheck(Capped(GPTConfig(7, 5, 1, 2, 8)), rng.integers(7, size=(2, 4)))
+
+
+def test_backward_runs_through_a_frozen_model():
+    class Probe(mt.Layer):
+        def forward(self, x):
+            return x
+
+        def backward(self, grad):
+            seen.append(grad.shape)
+            return grad
+
+    seen, model = [], small_gpt().freeze()
+    model.dropout = Probe()
+    model.backward(model(np.array([[1, 2, 3]])))
+    assert seen == [(1, 3, 16)]
 
 
 def test_errors_name_the_path_to_the_layer():

@@ -1,5 +1,6 @@
 """The tensors whose uses a Network's forward can see: its wires, and parameters."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -16,12 +17,12 @@ if TYPE_CHECKING:
 def _reported(name: str) -> Callable[..., Tensor]:
     method: Callable[..., Tensor] = getattr(Tensor, name)
 
+    @functools.wraps(method)
     def reported(self: Tensor, *args: Any, **options: Any) -> Tensor:
         if (recorder := active_recorder.get()) is None:
             return method(self, *args, **options)
         return recorder.run(name, lambda x: method(x, *args, **options), [self], *args)
 
-    reported.__name__, reported.__doc__ = name, method.__doc__
     return reported
 
 
