@@ -52,7 +52,7 @@ class DenseOps(ActivationOps):
 
     @coarse
     def accumulate_matmul(self, total: Array, a: Array, b: Array) -> Array | None:
-        """Update `total += a @ b`: a weight's gradient."""
+        """Update `total += a @ b`: a weight's gradient. They are matrices, or stacks of them."""
         return total + self.matmul(a, b, self.dtype_of(total))
 
     @coarse

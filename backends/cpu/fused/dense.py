@@ -17,9 +17,9 @@ from minitorch_ut.backends.layout import Layout, leading_dimension
 
 
 def _is_matrix(x: Array) -> bool:
-    """Whether it is row-major or column-major."""
-    strides = tuple(stride // x.itemsize for stride in x.strides)
-    return any(leading_dimension(x.shape[::way], strides[::way]) for way in (1, -1))
+    """Whether it has matrices that are row-major or column-major."""
+    shape, strides = x.shape[-2:], tuple(stride // x.itemsize for stride in x.strides[-2:])
+    return any(leading_dimension(shape[::way], strides[::way]) for way in (1, -1))
 
 
 class DenseOps(FusedOps):
@@ -80,7 +80,8 @@ class DenseOps(FusedOps):
     @fused(lambda total, a, b: all_float32(total, a, b) and _is_matrix(total))
     def accumulate_matmul(self, total: Array, a: Array, b: Array) -> Array | None:
         """float32"""
-        if not self.row_pitch(total):
-            total, a, b = total.T, b.T, a.T
-        self._gemm(total, a, b, total)
+        for out, left, right in zip(total, a, b, strict=True) if a.ndim == 3 else [(total, a, b)]:
+            if not self.row_pitch(out):
+                out, left, right = out.T, right.T, left.T
+            self._gemm(out, left, right, out)
         return None

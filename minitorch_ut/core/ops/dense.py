@@ -71,7 +71,7 @@ def linear_backward(
     rows = output_backward(rows, activation, activated, bias_grad)
     dx = reshaped(dispatch.run("matmul", rows, weight.T, x.dtype), x.shape) if input_grad else None
     if weight_grad is not None:
-        dispatch.run("accumulate_matmul", weight_grad, as_matrix(x).T, rows, updates=[weight_grad])
+        accumulate_matmul(weight_grad, as_matrix(x).T, rows)
     return dx
 
 
@@ -86,6 +86,11 @@ def output_backward(
     elif bias_grad is not None:
         accumulate_rows(bias_grad, rows)
     return rows
+
+
+def accumulate_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """`total += a @ b` in the precision of `total`, for matrices or for equal stacks of them."""
+    dispatch.run("accumulate_matmul", total, a, b, updates=[total])
 
 
 def accumulate_rows(total: Tensor, rows: Tensor) -> None:
