@@ -105,13 +105,14 @@ class MultiHeadAttention(Layer):
         self, inputs: tuple[Tensor, ...], cache: KVCache, options: dict[str, Any]
     ) -> Tensor:
         if len(inputs) > 1 or not self.causal:
-            raise ArgumentError("only causal self-attention can decode from a cache")
+            raise NotCacheableError("only causal self-attention can decode from a cache")
         if options:
             # A model makes its mask from the call's own tokens, so it says nothing of cached ones.
             raise NotCacheableError(f"{' and '.join(options)} cannot be applied to cached keys")
         whole = self._split_heads(self.qkv(inputs[0]))
-        whole = self._turn(whole, FORWARDS, cache.start, cache.capacity)
-        return _join_heads(cache.attend(self, whole, self.kv_heads))
+        if self.rotary_base is not None:
+            whole = self._turn(whole, FORWARDS, cache.positions, cache.capacity)
+        return _join_heads(cache._attend_joined(whole, self.kv_heads, whole.shape[3] ** -0.5))
 
     def _turn(self, qkv: Tensor, direction: float, *place: Any) -> Tensor:
         if self.rotary_base is None:

@@ -1,12 +1,16 @@
 """The keys and values that attention layers keep while a model decodes."""
 
+from typing import Any
+
 from minitorch_ut import ops
 from minitorch_ut.core import dispatch, tracing
-from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.module import Module
+from minitorch_ut.core.ops.checks import as_number
+from minitorch_ut.core.ops.creation import as_floats
+from minitorch_ut.core.ops.positions import FORWARDS, as_base, turn
 from minitorch_ut.core.parameter import Buffer
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.errors import ArgumentError
+from minitorch_ut.errors import ArgumentError, ShapeError
 
 
 class NotCacheableError(ArgumentError):
@@ -14,35 +18,91 @@ class NotCacheableError(ArgumentError):
 
 
 class KVCache(Module):
-    """The `cache` option of layers. `models.CachedDecoder` owns one, and keeps it in range."""
+    """The option `cache`, which `models.generate` and `CachedDecoder` make and give to a model.
+
+    A call with a cache gets only the newest tokens. A layer that needs their places or the earlier
+    tokens takes `cache=None`, and when it gets one, uses `positions`, `rotary` and `attend`.
+    `capacity` is the most tokens that it will hold, so every position is below that.
+    """
+
+    # Both follow from the shape of the ids, which selects a graph anyway.
+    __unwatched__ = frozenset({"_length", "_attended"})
 
     def __init__(self, capacity: int, device: str) -> None:
         super().__init__()
         self.capacity = capacity
-        # The position of the call's first token.
-        self.start = Buffer(ops.zeros((), "int64", device))
+        # The position of the call's first token, and the number of its tokens.
+        self._start, self._length = Buffer(ops.zeros((), "int64", device)), 0
         # Keys and values, by the order of the calls, since one layer may be called twice.
-        self.entries: list[tuple[Buffer, Buffer]] = []
-        # The layers that have used it in this call of the model.
-        self.attended: list[int] = []
-        self.positioned: list[int] = []
+        self._entries: list[tuple[Buffer, Buffer]] = []
+        self._attended = 0
 
-    def positions(self, layer: Layer, length: int) -> Tensor:
-        self.positioned.append(id(layer))
-        return (
-            self.start if length == 1 else self.start + ops.arange(length, device=self.start.device)
-        )
+    @property
+    def positions(self) -> Tensor:
+        """The places of this call's tokens in the sequence: int64 [length], on the device."""
+        if self._length == 1:
+            return self._start[None]
+        return self._start + ops.arange(self._length, device=self._start.device)
 
-    def attend(self, layer: Layer, qkv: Tensor, kv_heads: int) -> Tensor:
+    def rotary(self, x: Any, base: float = 10000.0) -> Tensor:
+        """`ops.rotary` at `positions`, for x [batch, heads, length, even head width]."""
+        (x,) = as_floats("cache.rotary", x)
+        if x.ndim != 4 or x.shape[2] != self._length or x.shape[3] % 2:
+            raise ShapeError(
+                f"cache.rotary: expected [batch, heads, {self._length}, even width], got {x.shape}"
+            )
+        base, place = as_base("cache.rotary", base), (self.positions, self.capacity)
+        return turn(x.swapaxes(1, 2), x.shape[1], base, FORWARDS, *place).swapaxes(1, 2)
+
+    def attend(self, q: Any, k: Any, v: Any, *, scale: float | None = None) -> Tensor:
+        """Keeps `k` and `v`, and gives `ops.attention(causal=True)` over all the tokens so far.
+
+        All are [batch, heads, length, head width], and `k` and `v` may have fewer heads. Each
+        call within one call of the model has keys of its own, so keep the calls in one order.
+        """
+        q, k, v = as_floats("cache.attend", q, k, v)
+        if not (
+            q.ndim == k.ndim == v.ndim == 4
+            and (len(q), *q.shape[2:]) == (len(k), *k.shape[2:])
+            and k.shape[:3] == v.shape[:3]
+            and k.size * v.size > 0
+            and q.shape[1] % k.shape[1] == 0
+        ):
+            raise ShapeError(
+                "cache.attend: expected q, k and v of [batch, heads, length, width], with heads of "
+                f"k and v that divide q's; got {q.shape}, {k.shape}, {v.shape}"
+            )
+        scale = q.shape[3] ** -0.5 if scale is None else as_number("cache.attend", "scale", scale)
+        # The kernels take one width for all three, and zeros change no score.
+        width = max(q.shape[3], v.shape[3])
+        parts = [_widened(x, width).swapaxes(1, 2) for x in (q, k, v)]
+        mixed = self._attend_joined(ops.concatenate(parts, axis=2), k.shape[1], scale)
+        return mixed.swapaxes(1, 2)[..., : v.shape[3]]
+
+    def _begin(self, length: int) -> None:
+        """Before each call of the model."""
+        self._length, self._attended = length, 0
+
+    def _attend_joined(self, qkv: Tensor, kv_heads: int, scale: float) -> Tensor:
         """[batch, length, the heads of q, k and v, width] to [batch, length, q's heads, width]."""
-        width, index = qkv.shape[3], len(self.attended)
-        if index == len(self.entries):
+        shape = len(qkv), kv_heads, self.capacity, qkv.shape[3]
+        if self._attended == len(self._entries):
             tracing.forbid("growing a cache")
-            empty = ops.zeros((len(qkv), kv_heads, self.capacity, width), qkv.dtype, qkv.device)
-            self.entries = [*self.entries, (Buffer(empty), Buffer(empty))]
-        self.attended.append(id(layer))
-        entry = self.entries[index]
+            empty = ops.zeros(shape, qkv.dtype, qkv.device)
+            self._entries = [*self._entries, (Buffer(empty), Buffer(empty))]
+        entry = self._entries[self._attended]
+        self._attended += 1
+        # The kernels trust these, and would write out of bounds.
+        if (qkv.shape[1], shape, qkv.dtype) != (self._length, entry[0].shape, entry[0].dtype):
+            raise NotCacheableError(
+                f"its cache is for {self._length} new tokens and keys {entry[0].shape} of "
+                f"{entry[0].dtype}, but got {qkv.shape[1]} and {shape} of {qkv.dtype}"
+            )
         out: Tensor = dispatch.run(
-            "cached_attention", qkv, *entry, self.start, width**-0.5, updates=entry
+            "cached_attention", qkv, *entry, self._start, scale, updates=entry
         )
         return out
+
+
+def _widened(x: Tensor, width: int) -> Tensor:
+    return x if x.shape[3] == width else ops.pad(x, [(0, 0)] * 3 + [(0, width - x.shape[3])])

@@ -28,7 +28,7 @@ class PositionEmbedding(Layer):
         if x.shape[-2] > context:
             raise ShapeError(f"the input's length, {x.shape[-2]}, is past the context of {context}")
         if cache is not None:
-            return x + ops.embedding(self.weight, cache.positions(self, x.shape[-2]))
+            return x + ops.embedding(self.weight, cache.positions)
         return x + self.weight[: x.shape[-2]]
 
     def backward(self, grad: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ class SinusoidalPositions(Layer):
             raise ShapeError(f"input has shape {x.shape}, expected [..., length, {self.width}]")
         length = x.shape[-2]
         table = waves(length if cache is None else cache.capacity, self.width, self.base, x)
-        return x + (table[:length] if cache is None else table[cache.positions(self, length)])
+        return x + (table[:length] if cache is None else table[cache.positions])
 
     def backward(self, grad: Tensor) -> Tensor:
         return grad
@@ -71,8 +71,8 @@ class Rotary(Layer):
         super().__init__()
         self.base = as_base("Rotary", base)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return ops.rotary(x, self.base)
+    def forward(self, x: Tensor, *, cache: KVCache | None = None) -> Tensor:
+        return ops.rotary(x, self.base) if cache is None else cache.rotary(x, self.base)
 
     def backward(self, grad: Tensor) -> Tensor:
         return ops.rotary_backward(grad, self.base)

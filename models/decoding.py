@@ -9,56 +9,56 @@ import numpy as np
 from minitorch_ut.core import modes
 from minitorch_ut.core.capture import capture
 from minitorch_ut.core.layer import Layer
-from minitorch_ut.core.members import members_of, placement_of
+from minitorch_ut.core.members import placement_of, tensors_of
 from minitorch_ut.core.ops.checks import check_sizes
 from minitorch_ut.core.ops.creation import host_array
+from minitorch_ut.core.storage import tick
 from minitorch_ut.core.tensor import Tensor
-from minitorch_ut.errors import ArgumentError, ShapeError
-from minitorch_ut.layers import MultiHeadAttention, PositionEmbedding, Rotary, SinusoidalPositions
+from minitorch_ut.errors import ArgumentError, CaptureError, DTypeError, ShapeError
 from minitorch_ut.layers.cache import KVCache, NotCacheableError
-from minitorch_ut.layers.convolution import Convolution
-
-# Built-in layers whose result depends on a token's place, with a cache and without one.
-CACHING = MultiHeadAttention, PositionEmbedding, SinusoidalPositions
-NOT_CACHING = Rotary, Convolution
+from minitorch_ut.layers.options import takes
+from minitorch_ut.models import probing
+from minitorch_ut.models.probing import Trial
 
 
 class CachedDecoder:
     """Each call takes the ids [batch, length] that follow the last call's, and gives their logits.
 
-    Keys and values for `capacity` tokens are allocated once, and a one-token call is replayed as a
-    graph. The model is in eval mode, is made of causal `MultiHeadAttention` and layers that treat
-    each token alone, and passes the option `cache` on, as containers do.
+    The model is any Layer in eval mode from ids to logits, or to a tuple that starts with them. If
+    it takes the option `cache`, keys and values for `capacity` tokens are allocated once, and a
+    one-token call is replayed as a graph. If not, each call runs all the tokens so far.
 
-    If the model masks its attention, or holds a `Rotary` or a convolution, no cache can serve it.
-    After one warning, each call then runs all the tokens so far, with `cache=None`.
+    A model with layers of your own is first tried on random ids. If a cache would change its
+    logits, it runs without one too, after a warning that names the layer.
     """
 
     def __init__(self, model: Layer, capacity: int) -> None:
         check_sizes("CachedDecoder", capacity=capacity)
+        if not isinstance(model, Layer):
+            raise DTypeError(f"CachedDecoder: expected an mt.Layer, got {type(model).__name__}")
         self.model, self.capacity, self.length = model, capacity, 0
-        members = members_of(model)
-        self._users = [(name, x) for name, x in members if isinstance(x, CACHING)]
-        if not any(isinstance(x, MultiHeadAttention) for _, x in self._users):
-            raise ArgumentError(f"{type(model).__name__} has no MultiHeadAttention to cache")
         self._cache = KVCache(capacity, placement_of(model)[0].device)
         self._step = capture(model, self._cache)(self._run)
         # The ids of each call since the last reset.
         self._history: list[Any] = []
-        self._is_caching = True
-        for name, layer in members:
-            if self._is_caching and isinstance(layer, NOT_CACHING):
-                self._stop_caching(f"{name} ({type(layer).__name__}) keeps no cache")
+        self._is_caching = takes(model, "cache")
+        self._needs_trials = self._may_pad = not probing.needs_no_trial(model)
+        # The length at which the model has passed each trial, and when its weights were last seen.
+        self._passed: dict[Trial, int] = {}
+        self._seen_at = tick()
 
     def reset(self) -> None:
         """Start again from the first position."""
         self.length = 0
         self._history.clear()
-        self._cache.start.assign(0)
+        self._cache._start.assign(0)
+        # A layer that starts at zero mixes nothing until it is trained.
+        if any(x._storage.written_at > self._seen_at for x in tensors_of(self.model)):
+            self._passed, self._seen_at = {}, tick()
 
     def __call__(self, ids: Any) -> Tensor:
         ids = (ids if isinstance(ids, Tensor) else host_array(ids)).copy()
-        earlier = self._cache.entries[0] if self._cache.entries else self._history
+        earlier = self._cache._entries[0] if self._cache._entries else self._history
         if ids.ndim != 2 or 0 in ids.shape or (earlier and len(ids) != len(earlier[0])):
             raise ShapeError(
                 f"CachedDecoder: expected ids [batch, length] of one batch size, got {ids.shape}"
@@ -71,47 +71,71 @@ class CachedDecoder:
         if self.model.training:
             raise ArgumentError("CachedDecoder: the model is in training mode; call .eval()")
         with modes.no_grad():
-            logits: Tensor = self._logits(ids)
+            logits = self._logits(ids)
         self._history.append(ids)
         self.length += ids.shape[1]
         return logits
 
-    def _logits(self, ids: Any) -> Any:
-        if self._is_caching:
-            try:
-                # The first call allocates the cache, which a graph cannot do.
-                is_step = self._cache.entries and ids.shape[1] == 1
-                return self._step(ids) if is_step else self._run(ids)
-            except NotCacheableError as error:
-                self._stop_caching(str(error))
-        whole = np.concatenate([np.asarray(x) for x in (*self._history, ids)], axis=1)
-        return self.model(whole, cache=None)[:, self.length :]
-
-    def _run(self, ids: Any) -> Tensor:
-        cache = self._cache
+    def _logits(self, ids: Any) -> Tensor:
+        if not self._is_caching:
+            return self._run_whole(ids)
         try:
-            logits: Tensor = self.model(ids, cache=cache)
-            reached = cache.attended + cache.positioned
-        finally:
-            cache.attended.clear()
-            cache.positioned.clear()
-        for name, layer in self._users:
-            if id(layer) not in reached:
-                raise ArgumentError(
-                    f"CachedDecoder: {name} did not get the option `cache`; pass it on in forward"
-                )
-        cache.start.assign(cache.start + ids.shape[1])
+            if fault := self._tried(probing.cache_fault, ids):
+                raise NotCacheableError(fault)
+            # The first call allocates the cache, which a graph cannot do.
+            is_step = self._cache._entries and ids.shape[1] == 1
+            return self._replay(ids) if is_step else self._run(ids)
+        except NotCacheableError as error:
+            reason = str(error)
+        # If the ids or the model are at fault, and not the cache, this raises.
+        logits = self._run_whole(ids)
+        self._is_caching = False
+        _warn(f"{reason}, so each call runs the whole sequence, which is slower")
         return logits
 
-    def _stop_caching(self, reason: str) -> None:
-        self._is_caching = False
-        # The warning points at the caller's line, however deep in `generate` this is.
-        level = 1
-        while (
-            sys._getframe(level - 1).f_globals.get("__name__", "").startswith("minitorch_ut.models")
-        ):
-            level += 1
-        warnings.warn(
-            f"CachedDecoder: {reason}, so each call runs the whole sequence, which is slower",
-            stacklevel=level,
-        )
+    def _tried(self, trial: Trial, ids: Any) -> str | None:
+        """The fault that it finds, unless the model has passed it at this call's length."""
+        length = self.length + ids.shape[1]
+        if not self._needs_trials or length <= self._passed.get(trial, 0):
+            return None
+        length = min(self.capacity, max(probing.SHORTEST_TRIAL, 2 * length))
+        fault = probing.fault_of(trial, self.model, self._whole(ids), length)
+        if fault is None:
+            self._passed[trial] = length
+        return fault
+
+    def _run(self, ids: Any) -> Tensor:
+        logits = probing.logits_of(self.model, ids, self._cache)
+        self._cache._start.assign(self._cache._start + ids.shape[1])
+        return logits
+
+    def _replay(self, ids: Any) -> Tensor:
+        try:
+            logits: Tensor = self._step(ids)
+        except CaptureError as error:
+            logits, self._step = self._run(ids), self._run
+            _warn(f"its steps are not captured, which is slower, because of this: {error}")
+        return logits
+
+    def _whole(self, ids: Any) -> Any:
+        return np.concatenate([np.asarray(x) for x in (*self._history, ids)], axis=1)
+
+    def _run_whole(self, ids: Any) -> Tensor:
+        """Uncaptured. Padded to a few lengths, since a GPU's libraries make a plan for each."""
+        self._may_pad = self._may_pad and not self._tried(probing.padding_fault, ids)
+        whole = self._whole(ids)
+        length = whole.shape[1]
+        if self._may_pad:
+            # Four lengths from each power of two to the next.
+            step = max(32, 1 << length.bit_length() >> 3)
+            padding = min(-length % step, self._passed[probing.padding_fault] - length)
+            whole = np.pad(whole, [(0, 0), (0, padding)], "edge")
+        return probing.logits_of(self.model, whole)[:, self.length : length]
+
+
+def _warn(problem: str) -> None:
+    """At the caller's line, however deep in `generate` this is."""
+    level = 1
+    while sys._getframe(level - 1).f_globals.get("__name__", "").startswith("minitorch_ut.models"):
+        level += 1
+    warnings.warn(f"CachedDecoder: {problem}", stacklevel=level)

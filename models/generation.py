@@ -1,136 +1,225 @@
 """Drawing text from a language model."""
 
 import numbers
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, overload
 
 import numpy as np
-from numpy.typing import NDArray
 
 from minitorch_ut.core.layer import Layer
-from minitorch_ut.core.members import in_eval_mode
+from minitorch_ut.core.members import in_eval_mode, modules_of
 from minitorch_ut.core.ops.checks import as_number, check_sizes
 from minitorch_ut.core.ops.random import as_seed
-from minitorch_ut.errors import ArgumentError, NotFiniteError
+from minitorch_ut.errors import ArgumentError, DTypeError
+from minitorch_ut.layers import PositionEmbedding
+from minitorch_ut.models import probing
 from minitorch_ut.models.decoding import CachedDecoder
-from minitorch_ut.models.stopping import cut_at, split_stops
+from minitorch_ut.models.sampling import Sampler
+from minitorch_ut.models.stopping import cut_at, is_several, split_stops, stops_by_row
 from minitorch_ut.models.tokenizers import Tokenizer
 
 # A prompt goes in this many tokens at a time, which bounds the memory of its logits.
 PROMPT_CHUNK = 256
 
 
+@overload
 def generate(
-    model: Layer, tokenizer: Tokenizer, prompt: str, max_tokens: int = 200, **options: Any
-) -> Iterator[str]:
+    model: Layer, tokenizer: Tokenizer, prompt: str, max_tokens: int = ..., **options: Any
+) -> Iterator[str]: ...
+@overload
+def generate(
+    model: Layer, tokenizer: Tokenizer, prompt: Sequence[str], max_tokens: int = ..., **options: Any
+) -> list[str]: ...
+def generate(
+    model: Layer, tokenizer: Tokenizer, prompt: Any, max_tokens: int = 200, **options: Any
+) -> Iterator[str] | list[str]:
     """The text that follows `prompt`, piece by piece, up to the tokenizer's end of text.
+
+    For a list of prompts, which run as one batch, it gives the list of their whole texts.
 
     The options are those of `generate_tokens`, but `stop` may also hold strings, and the text ends
     before the first of them. Strings add to the tokenizer's own stops; ids, or `()`, replace them.
     """
-    prompt_ids, own = tokenizer.encode_prompt(prompt), (*tokenizer.stop_ids, *tokenizer._stop_texts)
-    stop_ids, stop_texts = split_stops(options.get("stop", own))
-    if stop_texts and not stop_ids:
-        stop_ids, stop_texts = split_stops([*stop_texts, *own])
-    options = {"vocab_size": tokenizer.vocab_size} | options | {"stop": stop_ids}
-    ids = generate_tokens(model, prompt_ids, max_tokens, **options)
-    return cut_at(stop_texts, tokenizer.stream(ids, prompt_ids))
+    prompts = list(prompt) if is_several(prompt) else [prompt]
+    if not all(isinstance(each, str) for each in prompts):
+        raise DTypeError("generate: a prompt is a string; generate_tokens takes ids")
+    encoded = [tokenizer.encode_prompt(each) for each in prompts]
+    own = *tokenizer.stop_ids, *tokenizer._stop_texts
+    given = options.pop("stop", own)
+    by_row = stops_by_row(given, len(prompts)) if is_several(prompt) else [given]
+    stops = [_with_own_stops(each, own) for each in by_row]
+    options = {"vocab_size": tokenizer.vocab_size} | options
+    if not is_several(prompt):
+        ids = generate_tokens(model, encoded[0], max_tokens, stop=stops[0][0], **options)
+        return cut_at(stops[0][1], tokenizer.stream(ids, encoded[0]))
+    batch = Batch(model, encoded, [ids for ids, _ in stops], max_tokens, **options)
+    with in_eval_mode(model):
+        return [
+            "".join(cut_at(texts, tokenizer.stream(batch.tokens_of(row), before)))
+            for row, before, (_, texts) in zip(batch.rows, encoded, stops, strict=True)
+        ]
+
+
+def _with_own_stops(given: Any, own: tuple[Any, ...]) -> tuple[set[int], list[str]]:
+    ids, texts = split_stops(given)
+    return split_stops([*texts, *own]) if texts and not ids else (ids, texts)
 
 
 def generate_tokens(
     model: Layer,
-    prompt: Sequence[int],
+    prompt: Sequence[int] | Sequence[Sequence[int]],
     max_tokens: int = 200,
     *,
     temperature: float = 1.0,
     top_k: int | None = None,
     top_p: float = 1.0,
     seed: int | None = None,
-    stop: Iterable[int] = (),
+    stop: Iterable[Any] = (),
     vocab_size: int | None = None,
     context: int | None = None,
-) -> Iterator[int]:
-    """The ids that follow `prompt`, one by one, ending before any that is in `stop`.
+) -> Any:
+    """An iterator over the ids that follow `prompt`, ending before any that is in `stop`.
+
+    For a list of prompts of any lengths, which run as one batch, it gives a list of ids for each.
+    Each ends by itself, and `stop` may then hold a list for each.
 
     Temperature 0 is greedy. Only the `top_k` likeliest ids are drawn, and of those the fewest that
     hold `top_p` of the probability; all are below `vocab_size`. Without a seed, one is drawn that
-    `mt.seed` fixes. `context` is the model's unless given; when it is full, its older half is
-    dropped. The model is in eval mode until the iterator ends or is dropped.
+    `mt.seed` fixes. When `context` is full, its older half is dropped; by default it is the
+    model's `config.context`, `context` or number of learned positions, or else has no limit. The
+    model is in eval mode until the iterator ends or is dropped.
     """
-    context = context or getattr(getattr(model, "config", None), "context", None)
-    if context is None:
-        raise ArgumentError(f"generate: pass context=, since {type(model).__name__} has no config")
-    sizes = {"context": context, "top_k": top_k, "vocab_size": vocab_size}
-    check_sizes("generate", **{name: size for name, size in sizes.items() if size is not None})
-    stop_ids, stop_texts = split_stops(stop)
-    if stop_texts:
-        raise ArgumentError(
-            f"generate_tokens: stop takes ids, got {stop_texts[0]!r}; generate stops at strings"
-        )
-    if not isinstance(max_tokens, numbers.Integral) or max_tokens < 0:
-        raise ArgumentError(
-            f"generate: max_tokens must be an integer of 0 or more, got {max_tokens!r}"
-        )
-    if np.ndim(prompt) != 1 or len(prompt) == 0:
-        raise ArgumentError("generate: the prompt must be a list of one or more ids")
-    sampler = Sampler(
-        np.random.default_rng(as_seed("generate", seed)),
-        as_number("generate", "temperature", temperature),
-        top_k,
-        as_number("generate", "top_p", top_p, high=1),
-        vocab_size,
+    given: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    is_batch = isinstance(given, Sequence) and len(given) > 0 and np.ndim(given[0]) > 0
+    prompts, stops = (given, stops_by_row(stop, len(given))) if is_batch else ([given], [stop])
+    batch = Batch(
+        model, prompts, stops, max_tokens, context, vocab_size, temperature, top_k, top_p, seed
     )
-    decoder = CachedDecoder(model, min(context, len(prompt) + max_tokens))
-    return _decode(decoder, np.asarray(prompt).tolist(), max_tokens, sampler, stop_ids)
+    if not is_batch:
+        return _in_eval_mode(model, batch.tokens_of(batch.rows[0]))
+    with in_eval_mode(model):
+        return [list(batch.tokens_of(row)) for row in batch.rows]
+
+
+def _in_eval_mode(model: Layer, tokens: Iterator[int]) -> Iterator[int]:
+    with in_eval_mode(model):
+        yield from tokens
 
 
 @dataclass
-class Sampler:
-    generator: np.random.Generator
-    temperature: float
-    top_k: int | None
-    top_p: float
-    vocab_size: int | None
+class Row:
+    tokens: list[int]
+    stop: set[int]
+    sampler: Sampler
+    # How many more tokens it may draw.
+    left: int
+    # The last of `tokens` that the model has yet to read, and those that the caller has yet to.
+    unread: int = 0
+    drawn: deque[int] = field(default_factory=deque)
 
-    def __call__(self, logits: NDArray[Any]) -> int:
-        logits = logits[: self.vocab_size]
-        best = int(logits.argmax())
-        if not np.isfinite(logits[best]):
-            raise NotFiniteError("generate: the logits are not finite; mt.debug() finds the layer")
-        if self.temperature == 0:
-            return best
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits - logits[best]).astype(np.float64) / self.temperature)
-        if self.top_k is not None or self.top_p < 1:
-            self._truncate(weights)
-        totals = np.cumsum(weights)
-        return int(np.searchsorted(totals, self.generator.random() * totals[-1], side="right"))
-
-    def _truncate(self, weights: NDArray[np.float64]) -> None:
-        ranked = np.sort(weights)[::-1][: self.top_k]
-        totals = np.cumsum(ranked)
-        count = 1 + int(np.searchsorted(totals, self.top_p * totals[-1]))
-        least = ranked[count - 1]
-        weights[weights < least] = 0
-        # Of a tie at the edge, the lowest ids stay, as greedy decoding would have it.
-        weights[np.flatnonzero(weights == least)[count - np.count_nonzero(weights > least) :]] = 0
+    def draw(self, logits: Any) -> None:
+        if (token := self.sampler(logits)) in self.stop:
+            self.left = 0
+        else:
+            self.tokens.append(token)
+            self.drawn.append(token)
+            self.left, self.unread = self.left - 1, 1
 
 
-def _decode(
-    decoder: CachedDecoder, tokens: list[int], count: int, sampler: Sampler, stop: set[int]
-) -> Iterator[int]:
-    with in_eval_mode(decoder.model):
-        unread = tokens[-decoder.capacity :]
-        for _ in range(count):
-            for start in range(0, len(unread), PROMPT_CHUNK):
-                logits = decoder(np.array([unread[start : start + PROMPT_CHUNK]]))
-            token = sampler(logits[0, -1].numpy())
-            if token in stop:
-                return
-            yield token
-            tokens.append(token)
-            unread = [token]
-            if decoder.length == decoder.capacity:
-                decoder.reset()
-                unread = tokens[-decoder.capacity // 2 :]
+class Batch:
+    """Rows that are always at the same position, so that none needs padding or a mask.
+
+    While a short prompt's row draws tokens, a longer one's goes on reading its prompt.
+    """
+
+    def __init__(
+        self,
+        model: Layer,
+        prompts: Sequence[Any],
+        stops: Sequence[Any],
+        max_tokens: int,
+        context: int | None = None,
+        vocab_size: int | None = None,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+    ) -> None:
+        if not isinstance(model, Layer):
+            raise DTypeError(f"generate: expected an mt.Layer, got {type(model).__name__}")
+        context = context or _context_of(model)
+        sizes = {"context": context, "top_k": top_k, "vocab_size": vocab_size}
+        check_sizes("generate", **{name: size for name, size in sizes.items() if size is not None})
+        if not isinstance(max_tokens, numbers.Integral) or max_tokens < 0:
+            raise ArgumentError(
+                f"generate: max_tokens must be an integer of 0 or more, got {max_tokens!r}"
+            )
+        if any(np.ndim(each) != 1 or len(each) == 0 for each in prompts):
+            raise ArgumentError("generate: a prompt must be a list of one or more ids")
+        temperature = as_number("generate", "temperature", temperature)
+        top_p, seed = as_number("generate", "top_p", top_p, high=1), as_seed("generate", seed)
+        self.rows: list[Row] = []
+        for number, (prompt, stop) in enumerate(zip(prompts, stops, strict=True)):
+            stop_ids, stop_texts = split_stops(stop)
+            if stop_texts:
+                raise ArgumentError(
+                    f"generate_tokens: stop takes ids, got {stop_texts[0]!r}; generate stops at "
+                    "strings"
+                )
+            # A row's draws depend on no other row, and the first row's are those of one prompt.
+            generator = np.random.default_rng([seed, number] if number else seed)
+            sampler = Sampler(generator, temperature, top_k, top_p, vocab_size)
+            self.rows.append(Row(np.asarray(prompt).tolist(), stop_ids, sampler, max_tokens))
+        needed = max(map(len, prompts), default=1) + max_tokens
+        self._steps: Iterator[None] = _decode_all(model, self.rows, min(context or needed, needed))
+
+    def tokens_of(self, row: Row) -> Iterator[int]:
+        """Steps all the rows, whenever this one has no token ready."""
+        while row.drawn or row.left:
+            if row.drawn:
+                yield row.drawn.popleft()
+            else:
+                next(self._steps)
+
+
+def _decode_all(model: Layer, rows: list[Row], capacity: int) -> Iterator[None]:
+    """As one batch; or in turn, if the model lets its rows affect each other."""
+    batches = [rows]
+    if len(rows) > 1 and not probing.needs_no_trial(model):
+        highest = np.array([[max(row.tokens)] for row in rows])
+        length = min(capacity, probing.SHORTEST_TRIAL)
+        if probing.fault_of(probing.batch_fault, model, highest, length):
+            batches = [[row] for row in rows]
+    for batch in batches:
+        yield from _decode(CachedDecoder(model, capacity), batch)
+
+
+def _decode(decoder: CachedDecoder, rows: list[Row]) -> Iterator[None]:
+    for row in rows:
+        row.unread = min(len(row.tokens), decoder.capacity)
+    while active := [row for row in rows if row.left]:
+        if decoder.length == decoder.capacity:
+            decoder.reset()
+            for row in active:
+                row.unread = -(-decoder.capacity // 2)
+        count = min(PROMPT_CHUNK, *(row.unread for row in active))
+        # A row that has ended repeats its last token.
+        ids = [x.tokens[-x.unread :][:count] if x.left else x.tokens[-1:] * count for x in rows]
+        logits = decoder(np.array(ids))
+        for row in active:
+            row.unread -= count
+        if not all(row.unread for row in active):
+            for row, last in zip(rows, logits[:, -1].numpy(), strict=True):
+                if row.left and not row.unread:
+                    row.draw(last)
+        yield
+
+
+def _context_of(model: Layer) -> int | None:
+    for owner in (getattr(model, "config", None), model):
+        if isinstance(context := getattr(owner, "context", None), numbers.Integral):
+            return int(context)
+    tables = [x for x in modules_of(model) if isinstance(x, PositionEmbedding)]
+    return min((len(x.weight) for x in tables), default=None)

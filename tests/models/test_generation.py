@@ -4,7 +4,7 @@ import pytest
 import minitorch_ut as mt
 from minitorch_ut import layers
 from minitorch_ut.models import ByteTokenizer, CachedDecoder, generate, generate_tokens
-from minitorch_ut.models.generation import Sampler
+from minitorch_ut.models.sampling import Sampler
 from tests.helpers import assert_close, scrambled, small_gpt, small_llama
 
 MODELS = {"gpt": small_gpt, "llama": lambda: small_llama(kv_heads=2, tied=False)}
@@ -38,15 +38,6 @@ def test_the_cache_refuses_what_would_be_wrong():
         decoder(IDS[:, :2])
     with pytest.raises(mt.Error, match="of one batch size"):
         decoder(IDS[:1, :1])
-
-    class Forgetful(layers.Sequential):
-        def forward(self, x, cache):
-            return self[2](self[1](self[0](x)), cache=cache)
-
-    attention = layers.MultiHeadAttention(4, 1, causal=True)
-    model = Forgetful(layers.Embedding(10, 4), layers.PositionEmbedding(8, 4), attention)
-    with pytest.raises(mt.Error, match="1 did not get the option `cache`"):
-        CachedDecoder(model.eval(), 6)(IDS)
 
 
 class Masked(layers.Sequential):
@@ -106,18 +97,6 @@ def test_attention_that_is_left_training_keeps_its_dropout():
         assert_close(CachedDecoder(model, 6)(IDS), model(IDS))
 
 
-def test_a_layer_that_keeps_no_cache():
-    class Turned(layers.Sequential):
-        def forward(self, x):
-            return self[0](x[:, None])[:, 0]
-
-    model = scrambled(small_gpt()).eval()
-    model.dropout = Turned(layers.Rotary()).eval()
-    with pytest.warns(UserWarning, match=r"dropout.0 \(Rotary\) keeps no cache"):
-        decoder = CachedDecoder(model, 6)
-    assert_close(np.concatenate([decoder(IDS[:, :3]), decoder(IDS[:, 3:])], 1), model(IDS))
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_greedy_tokens_are_those_of_whole_passes(device, name):
     model, ids = scrambled(MODELS[name]()).to(device).eval(), [3, 1]
@@ -125,6 +104,39 @@ def test_greedy_tokens_are_those_of_whole_passes(device, name):
         ids.append(int(model(np.array([ids]))[0, -1].argmax()))
     assert list(generate_tokens(model, ids[:2], 7, temperature=0)) == ids[2:]
     assert list(generate_tokens(model, ids[:2], 7, temperature=0, stop=ids[2:3])) == []
+
+
+def test_each_row_of_a_batch_gives_what_it_gives_alone(device):
+    """One prompt is longer than the context, and all run past it."""
+    model = scrambled(MODELS["llama"]()).to(device)
+    prompts = [[3, 1, 4], [5], list(range(11)), [9, 2, 6, 5, 3, 5]]
+
+    def greedy(prompt, **options):
+        return list(generate_tokens(model, prompt, 12, temperature=0, **options))
+
+    alone = [greedy(prompt) for prompt in prompts]
+    assert greedy(prompts) == alone
+    assert model.training
+    assert len({tuple(row) for row in alone}) == 4
+    for stops in ([alone[1][2]], [[row[3]] for row in alone]):
+        own = stops if len(stops) > 1 else [stops] * 4
+        cut = [row[: (row + x).index(x[0])] for row, x in zip(alone, own, strict=True)]
+        assert greedy(prompts, stop=stops) == cut
+
+
+def test_a_batch_of_texts_stops_row_by_row_and_draws_apart():
+    model, prompts = scrambled(small_llama(vocab_size=128, tied=False)), ["a", "", "longer", "a"]
+
+    def texts(prompt, **options):
+        return generate(model, ByteTokenizer(), prompt, 10, vocab_size=128, **options)
+
+    stop = "".join(texts("a", temperature=0))[3:5]
+    alone = ["".join(texts(prompt, temperature=0, stop=stop)) for prompt in prompts]
+    assert texts(prompts, temperature=0, stop=stop) == alone
+    assert len(alone[0]) <= 3 < max(map(len, alone))
+    drawn = texts(prompts, seed=1)
+    assert "".join(texts("a", seed=1)) == drawn[0] != drawn[3]
+    assert texts([]) == []
 
 
 @pytest.mark.parametrize(
@@ -168,6 +180,8 @@ def test_text_streams_and_the_models_mode_comes_back():
         ({"stop": [[1, 2]]}, "each stop must be one id"),
         ({"stop": [""]}, "a string that is not empty"),
         ({"prompt": []}, "one or more ids"),
+        ({"prompt": [[1], []]}, "one or more ids"),
+        ({"prompt": [[1], [2]], "stop": [[1]]}, "a list for each of the 2 prompts"),
         ({"prompt": [19]}, "id 19 is out of range"),
     ],
 )

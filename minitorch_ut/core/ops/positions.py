@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from minitorch_ut.backends.dtypes import DType, arithmetic_dtype
 from minitorch_ut.core import dispatch, tracing
 from minitorch_ut.core.ops.checks import as_number
-from minitorch_ut.core.ops.creation import arange, as_floats, tensor
+from minitorch_ut.core.ops.creation import as_floats, tensor
 from minitorch_ut.core.ops.indexing import gather_rows
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, ShapeError
@@ -43,14 +43,21 @@ def as_base(owner: str, base: Any) -> float:
 
 
 def turn(
-    x: Tensor, heads: int, base: float, direction: float, start: Tensor | None = None, end: int = 0
+    x: Tensor,
+    heads: int,
+    base: float,
+    direction: float,
+    positions: Tensor | None = None,
+    end: int = 0,
 ) -> Tensor:
-    """Turns the first `heads` of [batch, length, heads, width], at positions below `end`."""
+    """Turns the first `heads` of [batch, length, heads, width].
+
+    The tokens are at 0, 1 and so on, or at `positions` [length], which are below `end`.
+    """
     turns = _turns(
         _rounded_up(max(end, x.shape[1])), x.shape[3], base, arithmetic_dtype(x.dtype), x.device
     )
-    if start is not None:
-        positions = start + arange(x.shape[1], device=x.device)
+    if positions is not None:
         turns = gather_rows(turns, positions, "rotary", "position")
     turned: Tensor = dispatch.run("rotary", x, turns, heads, direction)
     return turned
