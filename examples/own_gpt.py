@@ -1,4 +1,4 @@
-"""GPT-2's architecture from public layers, with every backward written out and no container."""
+"""GPT-2's architecture from public layers, wired by `mt.Network`, and a loop that trains it."""
 
 import math
 
@@ -8,7 +8,7 @@ import minitorch_ut as mt
 from minitorch_ut import init, layers
 
 
-class Block(mt.Layer):
+class Block(mt.Network):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.attention_norm = layers.LayerNorm(width)
@@ -21,12 +21,8 @@ class Block(mt.Layer):
         x = x + self.attention(self.attention_norm(x))
         return x + self.down(self.up(self.mlp_norm(x)))
 
-    def backward(self, grad: mt.Tensor) -> mt.Tensor:
-        grad = grad + self.mlp_norm.backward(self.up.backward(self.down.backward(grad)))
-        return grad + self.attention_norm.backward(self.attention.backward(grad))
 
-
-class GPT(mt.Layer):
+class GPT(mt.Network):
     def __init__(self, vocab_size: int, context: int, depth: int, heads: int, width: int) -> None:
         super().__init__()
         self.tokens = layers.Embedding(vocab_size, width)
@@ -47,12 +43,6 @@ class GPT(mt.Layer):
         for block in self.blocks:
             x = block(x)
         return self.head(self.norm(x))
-
-    def backward(self, grad: mt.Tensor) -> None:
-        grad = self.norm.backward(self.head.backward(grad))
-        for block in reversed(self.blocks):
-            grad = block.backward(grad)
-        self.tokens.backward(self.positions.backward(grad))
 
 
 def main() -> None:

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import minitorch_ut as mt
+from examples import modern_gpt, own_gpt
 from minitorch_ut import layers, ops
 from minitorch_ut.errors import OrderError, WiringError
-from tests.helpers import Scale, assert_close, assert_equal, gradients, normal
+from tests.helpers import Scale, assert_close, assert_equal, gradients, normal, training_step
 
 
 class Wired(mt.Network):
@@ -356,6 +357,43 @@ def test_it_keeps_only_what_backward_needs():
         assert alive() is None
     finally:
         gc.enable()
+
+
+class RetracedBlock(own_gpt.Block):
+    def forward(self, x):
+        x = x + self.attention(self.attention_norm(x))
+        return x + self.down(self.up(self.mlp_norm(x)))
+
+    def backward(self, grad):
+        grad = grad + self.mlp_norm.backward(self.up.backward(self.down.backward(grad)))
+        return grad + self.attention_norm.backward(self.attention.backward(grad))
+
+
+class RetracedAttention(modern_gpt.Attention):
+    def forward(self, x):
+        return inspect.unwrap(modern_gpt.Attention.forward)(self, x)
+
+    def backward(self, grad):
+        batch, length, _ = grad.shape
+        heads = self.out.backward(grad).reshape(batch, length, self.heads, -1).swapaxes(1, 2)
+        q, k, v = self.attend.backward(heads)
+        k, q = self.norm.backward(k), self.norm.backward(q)
+        joined = ops.concatenate([part.swapaxes(1, 2) for part in (q, k, v)], 2)
+        return self.qkv.backward(joined.reshape(batch, length, -1))
+
+
+@pytest.mark.parametrize(
+    "kinds", [(own_gpt.Block, RetracedBlock), (modern_gpt.Attention, RetracedAttention)]
+)
+def test_it_compiles_to_the_kernels_of_a_backward_written_out(kinds, device):
+    ids, listings = np.zeros((2, 5), int), []
+    for kind in kinds:
+        model = layers.Sequential(layers.Embedding(4, 16), kind(16, 2), kind(16, 2)).to(device)
+        optimizer = mt.SGD(model.parameters(), 0.1)
+        step = mt.capture(model, optimizer)(training_step(model, optimizer))
+        step(ids, ids)
+        listings.append([(x.name, x.bytes) for x in mt.explain(step, ids, ids).kernels])
+    assert listings[0] == listings[1]
 
 
 def test_joined_images_keep_their_channels_last(rng):

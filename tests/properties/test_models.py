@@ -63,6 +63,29 @@ class Reversed(mt.Layer):
         return grad[:, ::-1]
 
 
+class RandomNetwork(mt.Network):
+    """Each part, or op, takes earlier values at random. Some results are never used."""
+
+    def __init__(self, parts, seed):
+        super().__init__()
+        self.parts, self.seed, self.gains = parts, seed, mt.Parameter([0.5, 0.25])
+
+    def forward(self, x):
+        rng, values = np.random.default_rng(self.seed), [x]
+        for part in self.parts * 2:
+            a, b = (values[i] for i in rng.integers(len(values), size=2))
+            cut = int(rng.integers(x.shape[1] + 1))
+            joins = [
+                lambda a=a: a,
+                lambda a=a, b=b: a - self.gains[1] * b,
+                lambda a=a, b=b: a * b[..., :1] / 8 + a,
+                lambda a=a, b=b, cut=cut: ops.concatenate([a[:, cut:], b[:, :cut]], 1),
+                lambda a=a, b=b: ops.stack([a, b], -1)[..., ::-1, 1] + a / 2,
+            ]
+            values.append(part(joins[rng.integers(len(joins))]()))
+        return values[-1] * self.gains[0] + values[rng.integers(len(values))]
+
+
 class Builder:
     def __init__(self, seed, is_smooth):
         self.rng, self.made = np.random.default_rng(seed), []
@@ -119,15 +142,18 @@ class Builder:
 
     def block(self, leaf, width, depth=2):
         """Keeps its input's shape."""
-        kind = self.rng.integers(6) if depth else 0
+        kind = self.rng.integers(7) if depth else 0
         if kind == 1 and self.made:
             return self.pick(*self.made)
         if kind < 3:
             layer = leaf(width)
         else:
             parts = [self.block(leaf, width, depth - 1) for _ in range(self.rng.integers(1, 4))]
-            wrap = [layers.Residual, layers.Residual, layers.Recompute][kind - 3]
-            layer = wrap(layers.Sequential(*parts))
+            if kind == 6:
+                layer = RandomNetwork(parts, int(self.rng.integers(1000)))
+            else:
+                wrap = [layers.Residual, layers.Residual, layers.Recompute][kind - 3]
+                layer = wrap(layers.Sequential(*parts))
         self.made.append(layer.freeze() if self.rng.random() < 0.1 else layer)
         return layer
 
