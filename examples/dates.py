@@ -65,21 +65,22 @@ optimizer = mt.AdamW(model.parameters(), betas=(0.9, 0.98), clip_norm=1.0)
 schedule = mt.warmup_stable_decay(2e-3, options.steps, warmup=options.steps // 20)
 
 
-@mt.capture(model, optimizer)
 def step(source, lengths, target):
     logits = model(source, target[:, :-1], source_lengths=lengths)
     loss, grad = mt.cross_entropy(logits, target[:, 1:], ignore_index=PAD)
     model.backpropagate(grad)
-    optimizer.step()
     return loss
 
 
-epochs = (batch for _ in range(options.steps) for batch in batches)
-for count, batch in zip(range(options.steps), epochs, strict=False):
-    optimizer.lr = schedule(count)
-    loss = step(*batch)
-    if count % 200 == 0 or count == options.steps - 1:
-        print(f"step {count}: loss {loss.item():.4f}")
+mt.Trainer(
+    model,
+    optimizer,
+    batches,
+    step=step,
+    steps=options.steps,
+    schedule=schedule,
+    eval_every=max(options.steps // 10, 1),
+).fit()
 
 texts = [spell(date) for date in held_out]
 source, lengths = padded(texts)

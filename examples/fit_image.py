@@ -56,20 +56,17 @@ schedule = mt.warmup_cosine(1e-2, options.steps, warmup=options.steps // 20)
 print(model.summary(features[: options.batch]))
 
 
-@mt.capture(model, optimizer)
 def step():
     chosen = ops.randint(0, len(features), options.batch, device=device)
     loss, grad = mt.mse(model(features[chosen]), colours[chosen])
     model.backpropagate(grad)
-    optimizer.step()
     return loss
 
 
-for count in range(options.steps):
-    optimizer.lr = schedule(count)
-    loss = step()
-    if count % 100 == 0 or count == options.steps - 1:
-        print(f"step {count}: loss {loss.item():.5f}")
+every = max(options.steps // 10, 1)
+mt.Trainer(
+    model, optimizer, step=step, steps=options.steps, schedule=schedule, eval_every=every
+).fit()
 
 model.eval()
 parts = [model(x).numpy() for (x,) in mt.Batches(features, batch_size=2**18, shuffle=False)]

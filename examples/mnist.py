@@ -54,22 +54,13 @@ else:
 model.to(options.device)
 optimizer = mt.SGD(model.parameters(), lr=0.05, momentum=0.9)
 schedule = mt.warmup_linear(0.05, epochs * len(train), warmup=len(train) // 2)
-
-
-@mt.capture(model, optimizer)
-def step(images, labels):
-    loss, grad = mt.cross_entropy(model(images), labels)
-    model.backpropagate(grad)
-    optimizer.step()
-    return loss
-
-
-for epoch in range(epochs):
-    model.train()
-    losses = []
-    for count, batch in enumerate(train, epoch * len(train)):
-        optimizer.lr = schedule(count)
-        losses.append(step(*batch))
-    model.eval()
-    right = np.concatenate([model(images).argmax(-1).numpy() == labels for images, labels in test])
-    print(f"epoch {epoch + 1}: test accuracy {right.mean():.2%}, loss {np.mean(losses):.4f}")
+mt.Trainer(
+    model,
+    optimizer,
+    train,
+    validation=test,
+    loss=mt.cross_entropy,
+    metrics={"accuracy": lambda logits, labels: logits.argmax(-1) == labels},
+    epochs=epochs,
+    schedule=schedule,
+).fit()

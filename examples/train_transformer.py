@@ -36,23 +36,16 @@ def batch(part: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return part[windows], part[windows + 1]
 
 
-@mt.capture(model, optimizer)
-def step(inputs: mt.Tensor, targets: mt.Tensor) -> mt.Tensor:
-    loss, grad = mt.cross_entropy(model(inputs), targets, overwrite=True)
-    model.backpropagate(grad)
-    optimizer.step()
-    return loss
-
-
-for count in range(args.steps):
-    optimizer.lr = schedule(count)
-    loss = step(*batch(train))
-    if count % 100 == 0:
-        print(f"step {count}: loss {loss.item():.3f}")
-
-model.eval()
-losses = [mt.cross_entropy(model(x), y)[0].item() for x, y in map(batch, [held_out] * 20)]
-print(f"held-out loss {np.mean(losses):.3f}")
+mt.Trainer(
+    model,
+    optimizer,
+    (batch(train) for _ in range(args.steps)),
+    validation=[batch(held_out) for _ in range(20)],
+    loss=mt.cross_entropy,
+    steps=args.steps,
+    schedule=schedule,
+    eval_every=max(args.steps // 8, 1),
+).fit()
 
 sample = "".join(models.generate(model, models.ByteTokenizer(), "", 200, temperature=0.8))
 print(*map(repr, sample.splitlines()), sep="\n")

@@ -12,7 +12,7 @@ from tests.helpers import ROOT, idx_bytes
 def run_example(name, monkeypatch, capsys, *arguments):
     monkeypatch.setattr(sys, "argv", [name, *arguments])
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
-    return [float(loss) for loss in re.findall(r"loss ([\d.]+)\n", capsys.readouterr().out)]
+    return [float(loss) for loss in re.findall(r"loss ([\d.e-]+)[,\n]", capsys.readouterr().out)]
 
 
 def test_custom_layer(monkeypatch, capsys):
@@ -26,7 +26,7 @@ def test_own_gpt(monkeypatch, capsys):
 
 
 def test_train_transformer(monkeypatch, capsys):
-    first, held_out = run_example("train_transformer.py", monkeypatch, capsys, "--steps", "30")
+    first, *_, held_out = run_example("train_transformer.py", monkeypatch, capsys, "--steps", "30")
     assert held_out < first - 0.5
 
 
@@ -46,12 +46,12 @@ def test_fit_image(monkeypatch, capsys, tmp_path):
     """The second run learns what the first one drew."""
     flags = "--steps", "40", "--batch", "512", "--out", str(tmp_path / "out.png")
     for picture in ([], [str(tmp_path / "out.png")]):
-        first, last = run_example("fit_image.py", monkeypatch, capsys, *picture, *flags)
+        first, *_, last = run_example("fit_image.py", monkeypatch, capsys, *picture, *flags)
         assert last < first / 2
 
 
 def test_dates(monkeypatch, capsys, tmp_path):
     flags = "--steps", "30", "--held-out", "8", "--plot", str(tmp_path / "plot.png")
-    first, last = run_example("dates.py", monkeypatch, capsys, *flags)
+    first, *_, last = run_example("dates.py", monkeypatch, capsys, *flags)
     assert last < first / 2
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -18,7 +18,7 @@ from minitorch_ut.core.ops.linalg import as_matrix
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, DTypeError, ShapeError
 from minitorch_ut.layers import Linear, TiedHead
-from minitorch_ut.training import parallel
+from minitorch_ut.training import parallel, tally
 from minitorch_ut.training.targets import Targets, classified
 
 Arguments = ParamSpec("Arguments")
@@ -73,9 +73,8 @@ def cross_entropy(
     wanted.check_classes(logits.shape[-1])
     count = _divisor(wanted, denominator, logits, is_whole=True)
     loss, grad = wanted.loss(as_matrix(logits), slice(None), count, overwrite)
-    return loss.reshape(logits.shape[:-1] if reduction == "none" else ()), grad.reshape(
-        logits.shape
-    )
+    loss_shape = logits.shape[:-1] if reduction == "none" else ()
+    return loss.reshape(loss_shape), grad.reshape(logits.shape)
 
 
 def chunked_cross_entropy(
@@ -146,6 +145,8 @@ def _divisor(wanted: Targets, given: Any, logits: Tensor, is_whole: bool) -> Ten
     if wanted.reduction == "none":
         return _given_denominator(op, given, logits, may_be_zero=False)
     if wanted.reduction == "sum" and given is None:
+        if (kept := tally.current()) is not None:
+            kept.saw_a_sum = True
         # The ranks' losses and gradients are averaged, and that must give their sum.
         share = 1 / world.size if world._awaits_backward() else 1
         return ops.full((), share, dtype, logits.device)
@@ -219,11 +220,15 @@ def _denominator(op: str, given: Any, like: Tensor, count: Callable[[], Tensor])
     """`None` stands for the plain count."""
     world = parallel.current()
     number = _given_denominator(op, given, like, may_be_zero=world.size > 1)
-    if not world._awaits_backward():
+    is_shared, kept = world._awaits_backward(), tally.current()
+    if not is_shared and kept is None:
         return number
-    shared = count().astype(arithmetic_dtype(like.dtype)) if number is None else number.copy()
-    world._average([shared])
-    return _or_one(shared) if number is None else shared
+    divisor = count().astype(arithmetic_dtype(like.dtype)) if number is None else number.copy()
+    if is_shared:
+        world._average([divisor])
+    if kept is not None and kept.denominator is None:
+        kept.denominator = divisor
+    return _or_one(divisor) if number is None else divisor
 
 
 def _given_denominator(op: str, given: Any, like: Tensor, may_be_zero: bool) -> Tensor | None:

@@ -1,9 +1,7 @@
 """Data-parallel training: each rank has the whole model and a part of every batch."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -117,48 +115,12 @@ def _buckets(grads: list[Tensor]) -> Iterator[list[Tensor]]:
             start, filled = end, 0
 
 
-class _Counting(World):
-    """The world, with a listener among its ranks.
-
-    A loss that is part of a larger one first averages its count of targets over the ranks, and
-    that is what the listener hears.
-    """
-
-    def __init__(self, listener: Callable[[Tensor], None]) -> None:
-        vars(self).update(vars(_world))
-        self._listener: Callable[[Tensor], None] | None = listener
-
-    def _awaits_backward(self) -> bool:
-        return self._listener is not None or _world._awaits_backward()
-
-    def _average(self, tensors: list[Tensor]) -> None:
-        if _world._awaits_backward():
-            _world._average(tensors)
-        if (listener := self._listener) is not None:
-            self._listener = None
-            listener(tensors[0])
-
-    def _average_gradients(self, trained: list[Parameter]) -> None:
-        _world._average_gradients(trained)
-
-
 _world = World(None)
-_counting: ContextVar[World | None] = ContextVar("counting", default=None)
 
 
 def current() -> World:
     """Alone, until `join` has been called."""
-    return _counting.get() or _world
-
-
-@contextmanager
-def counting(listener: Callable[[Tensor], None]) -> Iterator[None]:
-    """The first of our losses to run in it gives `listener` the number that it divides by."""
-    token = _counting.set(_Counting(listener))
-    try:
-        yield
-    finally:
-        _counting.reset(token)
+    return _world
 
 
 def join() -> World:

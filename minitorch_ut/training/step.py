@@ -1,6 +1,6 @@
 """What a trainer does with a batch: it cuts it into parts, and takes the mean over them."""
 
-import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,14 +14,14 @@ from minitorch_ut.core.module import Module
 from minitorch_ut.core.ops.creation import is_host_array
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.errors import ArgumentError, DTypeError, ShapeError
-from minitorch_ut.training import parallel
+from minitorch_ut.training import parallel, tally
 
 # The arguments of a step: a tuple, or a dict of keywords.
 Batch = Any
 Function = Callable[..., Any]
 Values = dict[str, Tensor]
-# The weight of a part that has no targets. Gradients are divided by it, so it cannot be 0.
-LEAST_WEIGHT = 2.0**-40
+# Under this name, a step may return the number that its loss was divided by.
+DENOMINATOR = "denominator"
 
 
 def supervised(model: Any, loss: Function, metrics: Mapping[str, Function]) -> Function:
@@ -82,7 +82,8 @@ def rows_of(batch: Batch) -> int:
 class Step:
     """A user's step, whose loss and gradients are means over the targets of the batch it is given.
 
-    A part's weight is what the first of our losses divided by; or, with none of ours, its rows.
+    A part's weight is the denominator that the step returns; or else that of the first of our
+    losses; or else its rows.
     """
 
     def __init__(self, model: Module, function: Function, accumulate: int) -> None:
@@ -114,59 +115,67 @@ class Step:
         """Leaves the gradients of the whole batch, and gives its loss and other values."""
         world = parallel.current()
         if len(parts) == world.size == 1:
-            return {name: x.mean() if x.ndim else x for name, x in self._call(parts[0]).items()}
-        weights: list[Tensor] = []
-        sums: Values = {}
-        is_counted = True
-
-        def begin_part(count: Tensor) -> None:
-            # The buffers hold the weighted sum so far, divided by the weight of the part that
-            # adds to them next. So a step needs to know nothing of the other parts.
-            weights.append(ops.maximum(count, LEAST_WEIGHT))
-            if len(weights) > 1:
-                self._scale_gradients(weights[-2] / weights[-1])
-
+            values = self._call(parts[0])
+            values.pop(DENOMINATOR, None)
+            return {name: x.mean() if x.ndim else x for name, x in values.items()}
+        grads = [x.grad for x in self.model.parameters() if not x.frozen]
+        total, sums, grad_sums = self._number(0), dict[str, Any](), list[Any]([0] * len(grads))
         for position, part in enumerate(parts):
-            if not is_counted:
-                begin_part(self._number(rows_of(part)))
-            with parallel.counting(begin_part if is_counted else lambda _: None):
-                values = self._call(part)
-            if len(weights) == position:
-                if position:
-                    raise ArgumentError("Trainer: step must use the same losses for every part")
-                is_counted = False
-                begin_part(self._number(rows_of(part)))
-            for name, x in values.items():
-                share = x.mean() * weights[-1] if rows_of(part) else self._number(0)
-                sums[name] = sums[name] + share if name in sums else share
+            if position:
+                for grad in grads:
+                    grad.assign(0)
+            values, weight, is_shared = self._weighed(part)
+            if is_shared and len(parts) == 1:
+                # Our losses have weighed the ranks, and more work would delay the averaging.
+                grads = grad_sums = []
+            total = total + weight
+            sums |= {x: sums.get(x, 0) + _times(y.mean(), weight) for x, y in values.items()}
+            grad_sums = [x + _times(y, weight) for x, y in zip(grad_sums, grads, strict=True)]
 
-        totals = ops.stack([sum(weights[1:], weights[0]), *sums.values()])
+        totals = ops.stack([total, *sums.values()])
         if world.size > 1:
             world._average([totals])
-        # Our losses have weighed the ranks already, and this would delay the averaging.
-        if len(parts) > 1 or not is_counted:
-            self._scale_gradients(weights[-1] / totals[0])
-        return {name: total / totals[0] for name, total in zip(sums, totals[1:], strict=True)}
+        total = ops.where(totals[0] > 0, totals[0], 1.0)
+        for grad, grad_sum in zip(grads, grad_sums, strict=True):
+            grad.assign(grad_sum / total)
+        return {name: x / total for name, x in zip(sums, totals[1:], strict=True)}
 
     def evaluate(self, part: Batch) -> Values:
         """For each value, a sum and what to divide it by."""
-        counts: list[Tensor] = []
-        with parallel.counting(counts.append):
-            values = self._call(part)
-        weight = counts[0] if counts else self._number(rows_of(part))
+        values, weight, _ = self._weighed(part)
         return {
             name: ops.stack(
-                [x.sum(), self._number(x.size)]
-                if x.ndim
-                else [ops.where(weight > 0, x * weight, 0.0), weight]
+                [x.sum(), self._number(x.size)] if x.ndim else [_times(x, weight), weight]
             )
             for name, x in values.items()
         }
+
+    def _weighed(self, part: Batch) -> tuple[Values, Tensor, bool]:
+        """Its values, its weight, and whether that is from a loss of ours, which ranks share."""
+        with tally.kept() as kept:
+            values = self._call(part)
+        if DENOMINATOR in values:
+            if kept.denominator is not None and parallel.current().size > 1:
+                raise ArgumentError(
+                    "Trainer: on several ranks, give the denominator to the loss, as denominator="
+                )
+            return values, values.pop(DENOMINATOR).sum(), False
+        if kept.denominator is not None:
+            return values, kept.denominator.astype(self._number(0).dtype), True
+        if kept.saw_a_sum and self.model.training:
+            warnings.warn(
+                "Trainer: the parts of a batch are averaged, so with accumulate or on several "
+                'ranks the loss must be a mean; one has reduction="sum"',
+                stacklevel=1,
+            )
+        return values, self._number(rows_of(part)), False
 
     def _call(self, batch: Batch) -> Values:
         function = _followed(self.function)
         returned = function(**batch) if isinstance(batch, dict) else function(*batch)
         values = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+        if isinstance(values.get(DENOMINATOR), int):
+            values[DENOMINATOR] = self._number(values[DENOMINATOR])
         if not isinstance(values.get("loss"), Tensor):
             raise DTypeError(
                 "Trainer: step must return the loss as a tensor, or a dict that has it under "
@@ -178,15 +187,14 @@ class Step:
         dtype = self._number(0).dtype
         return {name: x.astype(dtype) for name, x in values.items()}
 
-    @property
-    def _number(self) -> Callable[[int], Tensor]:
+    def _number(self, value: int) -> Tensor:
         backend, dtype = placement_of(self.model)
-        return functools.partial(ops.full, (), dtype=arithmetic_dtype(dtype), device=backend.device)
+        return ops.full((), value, arithmetic_dtype(dtype), backend.device)
 
-    def _scale_gradients(self, factor: Tensor) -> None:
-        for parameter in self.model.parameters():
-            if not parameter.frozen:
-                parameter.grad.assign(parameter.grad * factor)
+
+def _times(mean: Tensor, weight: Tensor) -> Tensor:
+    """A mean over nothing may be NaN."""
+    return ops.where(weight > 0, mean * weight, 0.0)
 
 
 def as_step(model: Any, loss: Any, metrics: Any, step: Any, accumulate: int) -> Step:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from minitorch_ut.cli.main import main
-from tests.helpers import SMALL, metrics, mpiexec
+from tests.helpers import ROOT, SMALL, metrics, mpiexec
 
 pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("_in_a_folder_with_text")]
 
@@ -61,6 +61,24 @@ def test_train_has_the_losses_of_one_rank_and_one_voice(device, ranks, flags):
     (folder,) = Path("runs").iterdir()
     np.testing.assert_allclose(curve(folder), curve("alone"), rtol=0, atol=1e-5)
     assert [done.stdout.count(x) for x in (f"ranks: {ranks}", "step 20:", "sample:")] == [1, 1, 1]
+
+
+def test_a_trainer_has_the_metrics_of_one_rank(device):
+    for size in (1, 3):
+        done = succeed(size, PROGRAM.with_name("rank_trainer.py"), device)
+        assert done.stdout.count("step 8:") == 4
+    alone, *ranks = [json.loads(x.read_text()) for x in sorted(Path().glob("*-of-*.json"))]
+    assert ranks == [ranks[0]] * 3
+    np.testing.assert_allclose(ranks[0], alone, rtol=0, atol=1e-5)
+    assert [list(x.values()) for x in metrics("3-0")] == ranks[0][0]
+
+
+def test_an_auxiliary_loss_is_that_of_one_rank():
+    common = "--data text.txt --context 8 --batch 7 --steps 6 --eval-every 2 --warmup 0 --lr 0.01"
+    own = ["train", *common.split(), "--model", f"{ROOT}/tests/cli/own_model.py:build"]
+    main([*own, "--device", "cpu", "--out", "alone"])
+    succeed(3, "-m", "minitorch_ut", *own, *"--device cpu --accumulate 2 --out ranks".split())
+    np.testing.assert_allclose(curve("ranks"), curve("alone"), rtol=0, atol=1e-5)
 
 
 def test_ranks_that_make_logits_in_chunks_have_the_losses_of_one_rank():

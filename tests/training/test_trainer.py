@@ -82,6 +82,7 @@ def by_hand(outputs, targets):
         # The first part has no target.
         (lambda *pair: mt.cross_entropy(*pair, ignore_index=7), np.r_[[7] * 8, Y[8:]]),
         (mt.cross_entropy, np.r_[Y[:10], [-100] * 12]),
+        (functools.partial(mt.cross_entropy, weight=np.array([0.01, 0.05])), Y),
         (mt.mse, X[:, :2]),
         (by_hand, X[:, 0]),
     ],
@@ -94,6 +95,29 @@ def test_accumulating_changes_no_update(device, loss, targets):
         runs.append((model, [line[name] for name in ("train_loss", "val_loss", "grad_norm")]))
     assert_same_weights(runs[0][0], runs[1][0])
     assert_close(runs[0][1], runs[1][1])
+
+
+def test_a_step_gives_the_denominator_of_its_own_mean(device):
+    def step(x, labels, mask):
+        losses, grad = mt.cross_entropy(model(x), labels, reduction="none")
+        if model.training:
+            model.backpropagate(grad * mask[:, None] / mask.sum())
+        return {"loss": (losses * mask).sum() / mask.sum(), "denominator": mask.sum()}
+
+    mask, model = np.arange(len(X)) > 9, classifier(device)
+    batches = [(X, Y, mask)]
+    (line,) = trainer_of(model, batches, step=step, accumulate=3, validation=batches).fit()
+    batches = [(X[mask], Y[mask])]
+    (expected,) = trainer_of(plain := classifier(device), batches, validation=batches).fit()
+    assert_same_weights(model, plain)
+    assert line == pytest.approx(expected, rel=1e-4)
+
+
+def test_parts_of_a_sum_get_a_warning():
+    loss = functools.partial(mt.cross_entropy, reduction="sum")
+    trainer_of(classifier(), loss=loss, validation=[(X, Y)]).fit()
+    with pytest.warns(UserWarning, match="the loss must be a mean"):
+        trainer_of(classifier(), loss=loss, accumulate=2).fit()
 
 
 class Penalized(mt.Layer):
