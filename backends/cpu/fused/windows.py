@@ -1,5 +1,12 @@
 """Convolution and pooling."""
 
+import functools
+import importlib
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from minitorch_ut.backends.composite import Arrays
@@ -12,38 +19,77 @@ from minitorch_ut.backends.options import Window
 NO_TAPS = np.empty((0, 0), INT32)
 
 
+@functools.cache
+def _convolution() -> Any:
+    """Its kernels compile when it is imported, which a model without them should not wait for."""
+    return importlib.import_module("minitorch_ut.backends.cpu.kernels.convolution")
+
+
+class Phase(NamedTuple):
+    """Every stride-th place of one axis of an input's gradient. All of them meet the same taps."""
+
+    places: slice
+    # Last to first.
+    taps: slice
+    # The fields of `Window`, for the convolution of the output's gradient that gives them.
+    window: tuple[int, int, int, int, int]
+
+
+def _phases(window: Window, axis: int, length: int) -> Iterator[Phase]:
+    kernel, stride, padding, dilation, _ = (pair[axis] for pair in window)
+    common = math.gcd(stride, dilation)
+    for first in range(min(stride, length)):
+        taps = [tap for tap in range(kernel) if (first + padding - tap * dilation) % stride == 0]
+        if taps:
+            before = (taps[-1] * dilation - first - padding) // stride
+            own = len(taps), 1, before, dilation // common, len(range(first, length, stride))
+            yield Phase(slice(first, None, stride), slice(taps[-1], None, -stride // common), own)
+
+
 class WindowOps(FusedOps):
+    def _convolve(
+        self, y: Array, x: Array, filters: Array, bias: Array | None, relu: bool, window: Any
+    ) -> None:
+        workers = math.prod(self.kernels.matmul.piece_grid(y.size, 1, filters.shape[1]))
+        args = y, x, filters, self._rows(bias), relu, np.array(window), workers
+        self.launch(_convolution().forward, *args)
+
     @fused(lambda x, weight, *_: all_float32(x, weight))
     def conv(
         self, x: Array, weight: Array, bias: Array | None, activation: str | None, window: Window
     ) -> Arrays:
         """float32"""
-        y = self.empty((len(x) * window.out[0] * window.out[1], len(weight)), FLOAT32)
-        filters, relu = self._filters(weight, x.shape[3] // weight.shape[3]), activation == "relu"
-        args = y, self.pack(x), filters, self._rows(bias), relu, np.array(window), self._workers(y)
-        with self.kernels.single_threaded:
-            self.launch(self.kernels.convolution.forward, *args)
-        return self._activate_output(y, None if relu else activation)
+        y, relu = self.empty((len(x), *window.out, len(weight)), FLOAT32), activation == "relu"
+        filters = self._filters(weight, x.shape[3] // weight.shape[3]).swapaxes(1, 2)
+        self._convolve(y, self.pack(x), filters, bias, relu, window)
+        return self._activate_output(y.reshape(-1, len(weight)), None if relu else activation)
 
     @fused(lambda grad, weight, *_: all_float32(grad, weight))
     def conv_backward(self, grad: Array, weight: Array, shape: Shape, window: Window) -> Array:
         """float32"""
-        dx, filters = self.empty(shape, FLOAT32), self._filters(weight, shape[3] // weight.shape[3])
-        args = dx, self.pack(grad), filters, np.array(window), self._workers(grad)
-        with self.kernels.single_threaded:
-            self.launch(self.kernels.convolution.backward, *args)
+        dx, groups = self.empty(shape, FLOAT32), shape[3] // weight.shape[3]
+        images = self.pack(grad).reshape(shape[0], *window.out, len(weight))
+        # [groups, kernel height, kernel width, outputs of a group, inputs of a group]
+        by_tap = self.pack(weight).reshape(groups, -1, *weight.shape[1:]).transpose(0, 2, 3, 1, 4)
+        phases = list(itertools.product(*(_phases(window, i, shape[1 + i]) for i in (0, 1))))
+        if len(phases) < math.prod(window.stride):
+            self.write(dx, None, 0)
+        for down, across in phases:
+            filters = self.pack(by_tap[:, down.taps, across.taps]).reshape(
+                groups, -1, weight.shape[3]
+            )
+            own = list(zip(down.window, across.window, strict=True))
+            self._convolve(dx[:, down.places, across.places], images, filters, None, False, own)
         return dx
 
     @fused(lambda total, grad, x, _: all_float32(total, grad, x))
     def accumulate_conv(self, total: Array, grad: Array, x: Array, window: Window) -> Array | None:
         """float32"""
-        groups = x.shape[3] // total.shape[3]
-        shape = self._workers(grad), groups, len(total) // groups, total.size // len(total)
-        partials = self.empty(shape, FLOAT32)
-        args = partials, self.pack(grad), self.pack(x), np.array(window)
-        with self.kernels.single_threaded:
-            self.launch(self.kernels.convolution.filter_grad, *args)
-        self.elementwise_into(total, "add", [total, partials[0].reshape(total.shape)], FLOAT32)
+        groups, depth = x.shape[3] // total.shape[3], total.size // len(total)
+        workers = math.prod(self.kernels.matmul.piece_grid(grad.size, 1, depth))
+        shape = min(workers, len(x) * window.out[0]), groups, depth, len(total) // groups
+        args = total, self.empty(shape, FLOAT32), self.pack(grad), self.pack(x), np.array(window)
+        self.launch(_convolution().filter_grad, *args)
         return None
 
     @fused(lambda x, *_: all_float32(x))

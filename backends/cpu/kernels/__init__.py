@@ -11,7 +11,6 @@ An array that is absent is passed as an empty one, so that each kernel compiles 
 
 from minitorch_ut.backends.cpu.kernels import (
     attention,
-    convolution,
     losses,
     matmul,
     optimizers,
@@ -25,7 +24,6 @@ from minitorch_ut.backends.cpu.kernels.jit import limit_threads, workers_for
 
 __all__ = [
     "attention",
-    "convolution",
     "limit_threads",
     "losses",
     "matmul",

@@ -1,6 +1,7 @@
-"""Convolution as matrix products, over as many patches at a time as stay in the cache.
+"""Convolution as an implicit GEMM: `indirect.product` reads the patches where they lie.
 
-`filters` is [groups, outputs of a group, taps x inputs of a group].
+The output's lines are counted through the whole batch, and a thread takes a band of them at a time.
+It first copies what their windows cover to a canvas, which has the padding and stays in the cache.
 """
 
 from typing import Any
@@ -8,110 +9,183 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from minitorch_ut.backends.cpu.kernels.gemm import gemm, multiply, rectify
-from minitorch_ut.backends.cpu.kernels.jit import Floats, Integers, inline, parallel, serial, share
+from minitorch_ut.backends.cpu.kernels.indirect import product
+from minitorch_ut.backends.cpu.kernels.jit import (
+    Floats,
+    Integers,
+    called_by_name,
+    inline,
+    serial,
+    share,
+    strided,
+)
 from minitorch_ut.backends.cpu.kernels.scalar import ZERO, floats_at
-from minitorch_ut.backends.cpu.kernels.sums import add_row, add_rows
-from minitorch_ut.backends.cpu.kernels.windows import KERNEL, as_pairs, corner, pixel
+from minitorch_ut.backends.cpu.kernels.simd import LANES
+from minitorch_ut.backends.cpu.kernels.windows import DILATION, KERNEL, OUT, PADDING, STRIDE
 
-PATCH_ELEMENTS = 64 * 1024
-FEWEST_PATCHES, MOST_PATCHES = 96, 480
+# About how many windows a band has.
+BAND_PLACES = 512
 
 
 @inline
-def _scratch(depth: int) -> Floats:
-    count = min(max(PATCH_ELEMENTS // depth, FEWEST_PATCHES), MOST_PATCHES)
-    return np.empty((count, depth), np.float32)
+def _reach(window: Integers, axis: int, places: int) -> Any:
+    """The length that so many windows cover."""
+    span = (window[KERNEL, axis] - 1) * window[DILATION, axis] + 1
+    return (places - 1) * window[STRIDE, axis] + span
+
+
+@inline
+def _top(line: int, window: Integers) -> Any:
+    """Where a line's windows start, if the padded images lie one below another."""
+    image, down = divmod(line, window[OUT, 0])
+    return image * _reach(window, 0, window[OUT, 0]) + down * window[STRIDE, 0]
 
 
 @serial
-def _move(patches: Floats, x: Floats, first: int, group: int, window: Any, folds: bool) -> None:
-    """Copy the patches from place `first` on out of `x`; or, with `folds`, add them into it."""
-    width = patches.shape[1] // (window[KERNEL][0] * window[KERNEL][1])
-    address = np.int64(patches.ctypes.data)
-    for place in range(first, first + len(patches)):
-        start = corner(place, window)
-        for down in range(window[KERNEL][0]):
-            for across in range(window[KERNEL][1]):
-                under = pixel(x, start, down, across, window, (group * width, width))
-                tap = floats_at(address, width)
-                address += 4 * width
-                if folds:
-                    add_row(under, tap)
-                elif len(under):
-                    for i in range(width):
-                        tap[i] = under[i]
-                else:
-                    for i in range(width):
-                        tap[i] = ZERO
+def _canvas(x: Floats, window: Integers, first: int, stop: int) -> Floats:
+    """What the windows of those lines cover, as [lines, pixels x channels]."""
+    height, length = _reach(window, 0, window[OUT, 0]), _reach(window, 1, window[OUT, 1])
+    top, channels = _top(first, window), x.shape[3]
+    lines = _top(stop - 1, window) + _reach(window, 0, 1) - top
+    canvas, margin = np.empty((lines, length * channels), np.float32), window[PADDING, 1] * channels
+    left = min(max(margin, 0), canvas.shape[1])
+    right = max(min(margin + x.shape[2] * channels, canvas.shape[1]), left)
+    for line in range(lines):
+        image, row = divmod(top + line, height)
+        row -= window[PADDING, 0]
+        address = np.int64(x.ctypes.data) + image * x.strides[0] + row * x.strides[1]
+        source = floats_at(address + 4 * (left - margin), (right - left) * (0 <= row < x.shape[1]))
+        inside = canvas[line, left:]
+        for i in range(len(source)):
+            inside[i] = source[i]
+        for padding in (canvas[line, :left], inside[len(source) :]):
+            for i in range(len(padding)):
+                padding[i] = ZERO
+    return canvas
 
 
 @serial
+def _patches(canvas: Floats, window: Integers, first: int, stop: int, groups: int) -> Any:
+    """The address of each window; and for each group, the offsets from there of a patch."""
+    channels, pitch = canvas.shape[1] // _reach(window, 1, window[OUT, 1]), canvas.strides[0]
+    places = np.empty((stop - first, window[OUT, 1]), np.int64)
+    for line in range(len(places)):
+        top = _top(first + line, window) - _top(first, window)
+        for across in range(places.shape[1]):
+            left = 4 * channels * window[STRIDE, 1] * across
+            places[line, across] = np.int64(canvas.ctypes.data) + top * pitch + left
+    width, count = channels // groups, window[KERNEL, 0] * window[KERNEL, 1]
+    offsets = np.empty((groups, count * width), np.int64)
+    for tap in range(count):
+        down, across = divmod(tap, window[KERNEL, 1])
+        start = down * window[DILATION, 0] * pitch + 4 * channels * across * window[DILATION, 1]
+        for group in range(groups):
+            for i in range(width):
+                offsets[group, tap * width + i] = start + 4 * (group * width + i)
+    return places.reshape(places.size), offsets
+
+
+@inline
+def _bands(lines: int, window: Integers) -> Any:
+    return min(lines, -(-lines * window[OUT, 1] // BAND_PLACES))
+
+
+@called_by_name
+@strided("void(f4[:, :, :, :], f4[:, :, :, :], f4[:, :, :], f4[:, :], b1, i8[:, ::1], i8, i8)")
 def _forward(
-    y: Floats, x: Floats, filters: Floats, bias: Floats, relu: bool, window: Any, part: Any
+    y: Floats,
+    x: Floats,
+    filters: Floats,
+    bias: Floats,
+    relu: bool,
+    window: Any,
+    first: int,
+    stop: int,
 ) -> None:
-    scratch, outputs = _scratch(filters.shape[2]), filters.shape[1]
-    for first in range(part[0], part[1], len(scratch)):
-        rows = y[first : min(first + len(scratch), part[1])]
-        patches = scratch[: len(rows)]
-        for group in range(len(filters)):
-            own = slice(group * outputs, (group + 1) * outputs)
-            _move(patches, x, first, group, window, False)
-            gemm(rows[:, own], patches, filters[group].T, rows[:0], bias[:, own])
-        if relu:
-            rectify(rows)
+    (groups, _, outputs), canvas = filters.shape, _canvas(x, window, first, stop)
+    places, offsets = _patches(canvas, window, first, stop, groups)
+    targets = np.empty_like(places)
+    for line in range(stop - first):
+        image, down = divmod(first + line, y.shape[1])
+        address = np.int64(y.ctypes.data) + image * y.strides[0] + down * y.strides[1]
+        for across in range(y.shape[2]):
+            targets[line * y.shape[2] + across] = address + across * y.strides[2]
+    for group in range(groups):
+        own = filters[group], bias[:, group * outputs :]
+        product(targets, places, offsets[group], *own, False, relu, canvas)
+        for i in range(len(targets)):
+            targets[i] += 4 * outputs
 
 
-@parallel
+@strided(
+    "void(f4[:, :, :, :], f4[:, :, :, :], f4[:, :, :], f4[:, :], b1, i8[:, ::1], i8)", parallel=True
+)
 def forward(
     y: Floats, x: Floats, filters: Floats, bias: Floats, relu: bool, window: Integers, workers: int
 ) -> None:
+    """`filters` is [groups, taps x inputs of a group, outputs of a group].
+
+    `x` is packed, but the pixels of `y` may lie apart. The padding may be negative.
+    """
+    lines = y.shape[0] * y.shape[1]
     for worker in prange(workers):
-        _forward(y, x, filters, bias, relu, as_pairs(window), share(len(y), worker, workers))
+        start, end = share(lines, worker, workers)
+        bands = _bands(end - start, window)
+        for band in range(bands):
+            first, stop = share(end - start, band, bands)
+            _forward(y, x, filters, bias, relu, window, start + first, start + stop)
+
+
+@called_by_name
+@strided("void(f4[:, :, :], f4[:, :], f4[:, :, :, :], i8[:, ::1], i8, i8, b1)")
+def _filter_grad(
+    total: Floats, grad: Floats, x: Floats, window: Integers, first: int, stop: int, adds: bool
+) -> None:
+    (groups, depth, outputs), canvas = total.shape, _canvas(x, window, first, stop)
+    places, offsets = _patches(canvas, window, first, stop, groups)
+    rows, targets = grad[first * window[OUT, 1] : stop * window[OUT, 1]], np.empty(depth, np.int64)
+    for group in range(groups):
+        for i in range(depth):
+            targets[i] = np.int64(total.ctypes.data) + 4 * outputs * (group * depth + i)
+        own = rows[:, group * outputs : (group + 1) * outputs]
+        product(targets, offsets[group], places, own, own[:0], adds, False, canvas)
 
 
 @serial
-def _backward(dx: Floats, grad: Floats, filters: Floats, window: Any) -> None:
-    scratch, outputs = _scratch(filters.shape[2]), filters.shape[1]
-    dx[:] = 0
-    for first in range(0, len(grad), len(scratch)):
-        rows = grad[first : first + len(scratch)]
-        patches = scratch[: len(rows)]
-        for group in range(len(filters)):
-            multiply(
-                patches, rows[:, group * outputs : (group + 1) * outputs], filters[group], False
-            )
-            _move(patches, dx, first, group, window, True)
+def _add_transposed(total: Floats, partials: Floats, first: int, stop: int) -> None:
+    """For those outputs, which are few enough that the cache holds the lines in use."""
+    _, height, width, inputs = total.shape
+    for i in range(inputs):
+        for down in range(height):
+            for across in range(width):
+                row = (down * width + across) * inputs + i
+                group, column = divmod(first, partials.shape[3])
+                for output in range(first, stop):
+                    term = ZERO
+                    for worker in range(len(partials)):
+                        term += partials[worker, group, row, column]
+                    total[output, down, across, i] += term
+                    column += 1
+                    if column == partials.shape[3]:
+                        group, column = group + 1, 0
 
 
-@parallel
-def backward(dx: Floats, grad: Floats, filters: Floats, window: Integers, workers: int) -> None:
-    """Windows overlap, so each thread takes whole images."""
-    places = len(grad) // len(dx)
+@strided(
+    "void(f4[:, :, :, :], f4[:, :, :, ::1], f4[:, :], f4[:, :, :, :], i8[:, ::1])", parallel=True
+)
+def filter_grad(total: Floats, partials: Floats, grad: Floats, x: Floats, window: Integers) -> None:
+    """Adds to `total`, which has a weight's shape.
+
+    `partials` has room for each thread's sum, shaped as `filters` is. There are no more threads
+    than lines.
+    """
+    lines, workers = len(x) * window[OUT, 0], len(partials)
     for worker in prange(workers):
-        start, stop = share(len(dx), worker, workers)
-        _backward(dx[start:stop], grad[start * places : stop * places], filters, as_pairs(window))
-
-
-@serial
-def _filter_grad(total: Floats, grad: Floats, x: Floats, window: Any, part: Any) -> None:
-    scratch, outputs = _scratch(total.shape[2]), total.shape[1]
-    total[:] = 0
-    for first in range(part[0], part[1], len(scratch)):
-        rows = grad[first : min(first + len(scratch), part[1])]
-        patches = scratch[: len(rows)]
-        for group in range(len(total)):
-            _move(patches, x, first, group, window, False)
-            multiply(
-                total[group], rows[:, group * outputs : (group + 1) * outputs].T, patches, True
-            )
-
-
-@parallel
-def filter_grad(partials: Floats, grad: Floats, x: Floats, window: Integers) -> None:
-    """`partials` has room for each thread's sum, and the first gets their total."""
-    workers = len(partials)
-    for worker in prange(workers):
-        _filter_grad(partials[worker], grad, x, as_pairs(window), share(len(grad), worker, workers))
-    flat = partials.reshape(workers, -1)
-    add_rows(flat[0], flat[1:])
+        start, end = share(lines, worker, workers)
+        bands = _bands(end - start, window)
+        for band in range(bands):
+            first, stop = share(end - start, band, bands)
+            _filter_grad(partials[worker], grad, x, window, start + first, start + stop, band > 0)
+    for block in prange(-(-len(total) // LANES)):
+        first = np.int64(block) * LANES
+        _add_transposed(total, partials, first, min(first + LANES, len(total)))

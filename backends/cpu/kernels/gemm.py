@@ -33,7 +33,7 @@ def _address(x: Floats, row: int, column: int) -> np.int64 | int:
 
 
 @inline
-def _pack(panel: int, vectors: int, b: Floats) -> None:
+def pack_panel(panel: int, vectors: int, b: Floats) -> None:
     """Copy `b` to rows of `vectors` x 16 floats, padded with zeros."""
     depth, columns = b.shape
     pitch = vectors * VECTOR_BYTES
@@ -81,7 +81,7 @@ def by_tiles(out: Floats, a: Floats, b: Floats, addend: Floats, bias: Floats) ->
             for left in range(0, columns, 4 * LANES):
                 width = min(columns - left, 4 * LANES)
                 is_wide = width > 2 * LANES
-                _pack(panel, 4 if is_wide else 2, b[start:stop, left : left + width])
+                pack_panel(panel, 4 if is_wide else 2, b[start:stop, left : left + width])
                 for row in range(top, bottom, WIDE_ROWS if is_wide else NARROW_ROWS):
                     source = _address(a, row, start), a.strides[0], a.strides[1]
                     if gathers:

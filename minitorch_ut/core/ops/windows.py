@@ -118,7 +118,8 @@ def conv2d_backward(
     rows = as_matrix(channels_last(as_gradient(op, grad, x, (len(x), len(filters), *window.out))))
     check_buffer(op, "weight_grad", weight_grad, channels_second(filters).shape)
     check_buffer(op, "bias_grad", bias_grad, filters.shape[:1])
-    rows = output_backward(rows, activation, activated, bias_grad)
+    # A part of a concatenation's gradient would otherwise be packed by each of the two kernels.
+    rows = output_backward(_packed(rows), activation, activated, bias_grad)
     if weight_grad is not None:
         total = channels_last(weight_grad)
         dispatch.run("accumulate_conv", total, rows, x, window, updates=[total])
