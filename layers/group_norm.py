@@ -78,11 +78,11 @@ class GroupNorm(Layer):
 
     def _moments(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and variance of each channel's group, as [batch, 1, channels]."""
-        wide = widened(pixels)
         # Measured from a rough mean, a small spread does not cancel. For bfloat16, any pixel is
         # near enough.
-        rough = wide[:, :1] if pixels.dtype == BFLOAT16 else wide.mean(1, keepdims=True)
-        apart = wide - rough
+        is_narrow = pixels.dtype == BFLOAT16
+        rough = widened(pixels[:, :1]) if is_narrow else pixels.mean(1, keepdims=True)
+        apart = pixels - rough
         offset, square = apart.mean(1, keepdims=True), (apart * apart).mean(1, keepdims=True)
         # The same again, for the channels' means within their group.
         centre = self._group_mean(rough + offset)

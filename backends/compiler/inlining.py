@@ -23,6 +23,9 @@ RECOMPUTED_SHARE = 1.25
 # A value that is broadcast down the columns would be computed for every row. That does not matter
 # for so few points, or for a formula of so few simple ops.
 FEW_POINTS, FEW_OPS = 1 << 14, 3
+# A value whose elements are each read more often than this is stored, rather than cut a loop's last
+# axis below that length.
+TABLE_USES, SHORT_ROW = 8, 32
 SIMPLE_OPS = {"add", "subtract", "multiply", "negative", "copy", "where", "less", "equal"}
 FREE_OPS = {"load", "index", "constant"}
 
@@ -67,7 +70,7 @@ class Inliner:
             assert place.slot is not None
             maker = self.unstored[place.slot]
             longer = None if _is_wasteful(loop, place, maker) else inlined(loop, place, maker)
-            if longer is None or _overtakes_itself(longer):
+            if longer is None or _overtakes_itself(longer) or _cuts_rows(loop, place, longer):
                 self.done.append(instruction_of(self.unstored.pop(place.slot)))
             else:
                 loop = longer
@@ -112,6 +115,12 @@ def _is_wasteful(loop: Loop, place: Place, maker: Loop) -> bool:
         return False
     ops = [node.op for node in maker.nodes if node.op not in FREE_OPS]
     return len(ops) > FEW_OPS or not SIMPLE_OPS.issuperset(ops)
+
+
+def _cuts_rows(loop: Loop, place: Place, longer: Loop) -> bool:
+    """Whether a small table, such as a value for each group of channels, would shorten vectors."""
+    is_table = loop.size > max(FEW_POINTS, TABLE_USES * loop.touched(place))
+    return is_table and longer.shape[-1] < min(loop.shape[-1], SHORT_ROW)
 
 
 def _overtakes_itself(loop: Loop) -> bool:

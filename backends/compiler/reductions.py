@@ -20,6 +20,8 @@ from minitorch_ut.backends.program import Instruction, Program
 MAX_UNROLLED = 4
 # A long axis is cut into rows of at least this length.
 MIN_PIECE = 64
+# The columns that one thread block takes.
+PART_WIDTH = 256
 COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 
 
@@ -56,6 +58,18 @@ def _runs_down_columns(x: Symbol, count: int) -> bool:
     return bool(steps) and min(steps)[1] >= count and math.prod(shape[:count]) > MAX_UNROLLED
 
 
+def _partial_count(target: Backend, x: Symbol, count: int) -> int:
+    """Into how many sets the rows are dealt, so that there is work for the whole device."""
+    shape, strides, _ = x.layout
+    length, width = math.prod(shape[:count]), math.prod(shape[count:])
+    outermost = max((i for i in range(x.ndim) if shape[i] > 1), key=lambda i: abs(strides[i]))
+    if outermost < count or length <= MIN_PIECE:
+        return target.partial_count(length, width)
+    # Each image of a batch is summed by itself, which has already cut the work into parts.
+    parts = max(1, width // PART_WIDTH)
+    return max(1, target.partial_count(length * parts, width // parts) // parts)
+
+
 def _reduce(
     builder: Builder, op: str, x: Symbol, count: int, dtype: DType, by_rows: bool = False
 ) -> Symbol:
@@ -67,7 +81,7 @@ def _reduce(
         terms = [builder.emit("copy", term, wide) for term in x.reshape(length, *kept)]
         result = functools.reduce(functools.partial(builder.apply, COMBINE[op]), terms)
     elif _runs_down_columns(x, count) and not (by_rows and length <= MAX_ROW):
-        sets = min(builder.target.partial_count(length, math.prod(kept)), length // 2)
+        sets = min(_partial_count(builder.target, x, count), length // 2)
         partials = builder.emit("reduce_columns", op, x, count, wide, sets)
         result = _reduce(builder, op, partials, 1, dtype, by_rows=True)
     elif length <= MAX_ROW:

@@ -114,7 +114,11 @@ def _block(group: Group, walks: tuple[Walk, ...], workers: int) -> int:
         if array is not None and any(0 < abs(x) < abs(strides[-1]) for x in strides):
             return TRANSPOSED_BLOCK
     if group.reduces_columns():
-        return SUMMED_BLOCK
+        # One image of a batch at a time, so that its rows follow each other in memory.
+        first = len(group.rows)
+        loads = (group.accesses[x.detail].strides for x in group.nodes if x.op == "load")
+        is_batch = len(group.columns) > 1 and any(0 < x[first - 1] < x[first] for x in loads)
+        return math.prod(group.columns[1:]) if is_batch else SUMMED_BLOCK
     return min(-(-group.width // (1 if group.height >= 8 * workers else workers)), LONGEST_BLOCK)
 
 
