@@ -41,9 +41,9 @@ PEERS = ["torch-eager", "torch-compile", "torch-compile-all", "jax"]
 METAL_PEERS = PEERS[:2]
 TUNED_PEERS = ["torch-tuned", "jax-tuned"]
 DEFAULT_WORKLOADS = {
-    "cpu": ["tiny", "small-4", "mlp", "cnn", "own-tiny"],
+    "cpu": ["tiny", "small-4", "mlp", "cnn", "own-tiny", "unet-small"],
     "metal": ["tiny", "small", "mlp", "cnn", "own-tiny"],
-    "cuda": [name for name in WORKLOADS if name not in ("small-4", "llama-tiny")],
+    "cuda": [name for name in WORKLOADS if name not in ("small-4", "llama-tiny", "unet-small")],
 }
 
 

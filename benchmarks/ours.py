@@ -15,9 +15,10 @@ from benchmarks.workloads import (
     Padded,
     ResNet,
     Runner,
+    UNet,
     Workload,
 )
-from examples import own_gpt
+from examples import diffusion, own_gpt
 from minitorch_ut import layers
 from minitorch_ut.backends import get_backend
 from minitorch_ut.training import mpi, parallel
@@ -39,6 +40,8 @@ def model_of(work: Workload, mode: str) -> mt.Layer:
         return encoder(work)
     if isinstance(work, ResNet):
         return mt.models.ResNet(work.classes, work.example_shape[0], work.widths, work.blocks)
+    if isinstance(work, UNet):
+        return diffusion.UNet(work.example_shape[0], work.widths)
     if isinstance(work, Language | Llama):
         sizes = work.vocab_size, work.context, work.layers, work.heads, work.width
         if isinstance(work, Llama):
@@ -67,20 +70,21 @@ def build(work: Workload, device: str, mode: str) -> Runner:
         parallel._world = parallel.World(mpi.joined())
         mt.data_parallel(model)
     optimizer = mt.AdamW(model.parameters(), LR, weight_decay=WEIGHT_DECAY, clip_norm=CLIP_NORM)
-    inputs, targets, *lengths = work.data()
+    inputs, targets, *others = work.data()
     x = mt.tensor(inputs, dtype if inputs.dtype.kind == "f" else None, device)
     y = mt.tensor(targets, device=device)
-    options = {"key_lengths": mt.tensor(lengths[0], device=device)} if lengths else {}
-    loss_of = (
-        mt.mse if isinstance(work, Field) else functools.partial(mt.cross_entropy, overwrite=True)
-    )
+    others = [mt.tensor(array, device=device) for array in others]
+    options = {"key_lengths": others.pop()} if isinstance(work, Padded) else {}
+    loss_of = functools.partial(mt.cross_entropy, overwrite=True)
+    if isinstance(work, Field | UNet):
+        loss_of = mt.mse
 
     body = model
     if isinstance(model, mt.models.GPT):
         body, loss_of = model[:-1], functools.partial(mt.chunked_cross_entropy, model.head)
 
     def step() -> mt.Tensor:
-        loss, grad = loss_of(body(x, **options), y)
+        loss, grad = loss_of(body(x, *others, **options), y)
         body.backpropagate(grad)
         optimizer.step()
         return loss

@@ -257,6 +257,58 @@ class ResNet(nn.Module):
         return functional.cross_entropy(self.head(features), targets)
 
 
+def group_normed_convolution(inputs: int, outputs: int, bias: bool = True) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=bias)
+    return nn.Sequential(nn.GroupNorm(8, inputs), nn.SiLU(), convolution)
+
+
+class TimedBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, time_width: int) -> None:
+        super().__init__()
+        self.first = group_normed_convolution(inputs, outputs, bias=False)
+        self.shift = nn.Linear(time_width, outputs)
+        self.second = group_normed_convolution(outputs, outputs)
+        keeps_shape = inputs == outputs
+        self.shortcut = nn.Identity() if keeps_shape else nn.Conv2d(inputs, outputs, 1, bias=False)
+
+    def forward(self, x: torch.Tensor, time: torch.Tensor) -> torch.Tensor:
+        return self.shortcut(x) + self.second(self.first(x) + self.shift(time)[:, :, None, None])
+
+
+class UNet(nn.Module):
+    def __init__(self, work: workloads.UNet) -> None:
+        super().__init__()
+        channels, first, last = work.example_shape[0], work.widths[0], work.widths[-1]
+        width, pairs = 4 * first, list(itertools.pairwise(work.widths))
+        self.register_buffer("rates", 1000 ** (-torch.arange(16) / 16))
+        self.time = nn.Sequential(
+            nn.Linear(32, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU()
+        )
+        self.stem = nn.Conv2d(channels, first, 3, padding=1)
+        self.encoder = nn.ModuleList(TimedBlock(narrow, narrow, width) for narrow, _ in pairs)
+        self.down = nn.ModuleList(nn.Conv2d(narrow, wide, 3, 2, 1) for narrow, wide in pairs)
+        self.middle = nn.ModuleList(TimedBlock(last, last, width) for _ in range(2))
+        self.up = nn.ModuleList(
+            nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(wide, narrow, 3, padding=1))
+            for narrow, wide in pairs[::-1]
+        )
+        self.decoder = nn.ModuleList(TimedBlock(2 * n, n, width) for n, _ in pairs[::-1])
+        self.head = group_normed_convolution(first, channels)
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, x: torch.Tensor, targets: torch.Tensor, times: torch.Tensor) -> torch.Tensor:
+        angles = times[:, None] * self.rates
+        time, h, skips = self.time(torch.cat([angles.sin(), angles.cos()], 1)), self.stem(x), []
+        for block, down in zip(self.encoder, self.down, strict=True):
+            skips.append(block(h, time))
+            h = down(skips[-1])
+        for block in self.middle:
+            h = block(h, time)
+        for up, block in zip(self.up, self.decoder, strict=True):
+            h = block(torch.cat([up(h), skips.pop()], 1), time)
+        return functional.mse_loss(self.head(h), targets)
+
+
 class Network(nn.Sequential):
     def __init__(self, work: Classifier | Field) -> None:
         super().__init__()
@@ -278,6 +330,7 @@ MODELS = {
     workloads.Llama: Llama,
     Padded: Encoder,
     workloads.ResNet: ResNet,
+    workloads.UNet: UNet,
     Classifier: Network,
     Field: Network,
 }

@@ -77,6 +77,20 @@ class ResNet(NamedTuple):
         return x, generator.integers(self.classes, size=self.batch)
 
 
+class UNet(NamedTuple):
+    """The diffusion U-Net of examples/diffusion.py, whose loss is the squared error."""
+
+    example_shape: tuple[int, int, int]
+    widths: tuple[int, ...]
+    batch: int
+
+    def data(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The third array is each image's time."""
+        generator = np.random.default_rng(0)
+        x, y = generator.standard_normal((2, self.batch, *self.example_shape), np.float32)
+        return x, y, generator.integers(1, 1001, self.batch)
+
+
 class Classifier(NamedTuple):
     """For each of `channels`, a 3 x 3 convolution, ReLU and 2 x 2 max pooling; then an MLP."""
 
@@ -107,7 +121,7 @@ class Field(NamedTuple):
         return x, 2 * np.sin(x[:, : self.sizes[-1]])
 
 
-Workload = Language | Llama | ResNet | Classifier | Field
+Workload = Language | Llama | ResNet | UNet | Classifier | Field
 
 
 class Runner(NamedTuple):
@@ -135,6 +149,8 @@ WORKLOADS = {
     "llama-tiny": Llama(4, 4, 128, 64, 12, 256, kv_heads=2, hidden=384),
     "padded": Padded(6, 6, 384, 128, 64, 8192),
     "resnet": ResNet((3, 32, 32), (32, 64, 128), 3, 10, 256),
+    "unet": UNet((3, 32, 32), (64, 128, 256), 128),
+    "unet-small": UNet((3, 32, 32), (32, 64, 128), 16),
 }
 
 

@@ -10,7 +10,7 @@ from benchmarks import layers, ours, own_layers
 from benchmarks.__main__ import Learner, report
 from benchmarks.contestant import OURS, Contestant, take_turns
 from benchmarks.lineup import lineup
-from benchmarks.workloads import WORKLOADS, HandWritten, Llama, Padded, ResNet
+from benchmarks.workloads import WORKLOADS, HandWritten, Llama, Padded, ResNet, UNet
 from tests.helpers import assert_close, scrambled
 
 REDUCED = {
@@ -18,6 +18,7 @@ REDUCED = {
     "llama": Llama(2, 4, 32, 16, 3, 41, kv_heads=2, hidden=48),
     "padded": Padded(2, 4, 32, 16, 3, 41),
     "resnet": ResNet((3, 8, 8), (8, 16), 2, 10, 6),
+    "unet": UNet((3, 8, 8), (16, 24, 32), 2),
 }
 
 
@@ -41,9 +42,9 @@ def test_equal_weights_give_torchs_loss_and_gradients(name, monkeypatch):
     scrambled(model)
     for mine, other, arranged in pairs:
         arranged(other.data).copy_(torch.tensor(mine.numpy()))
-    x, y, *lengths = batch = REDUCED[name].data()
-    options = {"key_lengths": lengths[0]} if lengths else {}
-    loss, grad = mt.cross_entropy(model(x, **options), y)
+    x, y, *others = batch = REDUCED[name].data()
+    options = {"key_lengths": others.pop()} if name == "padded" else {}
+    loss, grad = (mt.mse if name == "unet" else mt.cross_entropy)(model(x, *others, **options), y)
     model.backpropagate(grad)
     expected = theirs(*map(torch.tensor, batch))
     expected.backward()
@@ -57,10 +58,13 @@ def test_equal_weights_give_torchs_loss_and_gradients(name, monkeypatch):
 def test_weights_start_from_torchs_distribution(name):
     importlib.import_module("torch").manual_seed(0)
     work = WORKLOADS[name]
-    _, _, pairs = paired_with_torch(work if name == "resnet" else work._replace(layers=2))
+    _, _, pairs = paired_with_torch(work if "net" in name else work._replace(layers=2))
     for mine, other, arranged in pairs:
         mine, other = mine.numpy(), arranged(other.data).numpy()
         assert mine.shape == other.shape
+        if mine.size < 10:
+            # So few values do not show their spread.
+            continue
         # Five standard errors. The mean magnitude tells a uniform draw from a normal one.
         for statistic in (np.mean, np.std, lambda x: np.abs(x).mean()):
             assert (
