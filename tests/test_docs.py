@@ -72,7 +72,10 @@ def by_start(table, words, default):
 
 
 def shrunk(words):
-    return words + by_start(SHRINKING, words, [])
+    flags = by_start(SHRINKING, words, [])
+    # A user's own model decides its sizes.
+    is_own = "--model" in words and "--context" in flags
+    return words + (flags[flags.index("--context") :] if is_own else flags)
 
 
 def as_written(words):

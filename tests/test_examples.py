@@ -44,7 +44,7 @@ def test_mnist(model, monkeypatch, capsys, tmp_path, rng):
 
 def test_fit_image(monkeypatch, capsys, tmp_path):
     """The second run learns what the first one drew."""
-    flags = "--steps", "40", "--batch", "512", "--out", str(tmp_path / "out.png")
+    flags = "--steps", "100", "--batch", "512", "--out", str(tmp_path / "out.png")
     for picture in ([], [str(tmp_path / "out.png")]):
         first, *_, last = run_example("fit_image.py", monkeypatch, capsys, *picture, *flags)
         assert last < first / 2

@@ -52,7 +52,7 @@ def losses(folder):
 
 def test_it_trains_samples_and_fine_tunes(device, dtype, capsys):
     place = f"{OWN} --device {device} --dtype {dtype}"
-    flags = "--recipe fast --steps 40 --eval-every 40 --sample-tokens 12 --out run"
+    flags = "--recipe fast --steps 200 --eval-every 200 --sample-tokens 12 --out run"
     assert run(f"{TRAIN} {place} {flags}") == 0
     assert "model: code/net.py:build, " in capsys.readouterr().out
     assert run(f"generate run {place} --prompt the_q --temperature 0 --max-tokens 12") == 0

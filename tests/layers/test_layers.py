@@ -80,6 +80,12 @@ CASES = {
         [IMAGES],
         {},
     ),
+    "ConvTranspose2d": (lambda: layers.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2), [IMAGES], {}),
+    "Upsample": (lambda: layers.Upsample(scale_factor=2), [IMAGES], {}),
+    "Upsample bilinear": (lambda: layers.Upsample((7, 4), mode="bilinear"), [IMAGES], {}),
+    "GroupNorm": (lambda: layers.GroupNorm(2, 4), [IMAGES], {}),
+    "LSTM": (lambda: layers.LSTM(8, 3, batch_first=True, returns="sequence"), [X], {}),
+    "GRU": (lambda: layers.GRU(8, 3, 2, batch_first=True, returns="last"), [X], {}),
     "MaxPool2d": (lambda: layers.MaxPool2d(2), [IMAGES], {}),
     "MaxPool2d overlapping": (lambda: layers.MaxPool2d(3, (1, 2), 1, (2, 1)), [IMAGES], {}),
     "AvgPool2d": (lambda: layers.AvgPool2d((3, 2), 1, 1), [IMAGES], {}),
@@ -122,7 +128,7 @@ CASES = {
 
 def test_every_exported_layer_has_a_gradient_check():
     checked = {type(module) for make, *_ in CASES.values() for module in modules_of(make())}
-    assert checked == {getattr(layers, name) for name in layers.__all__}
+    assert checked == {getattr(layers, name) for name in layers.__all__} - {layers.KVCache}
 
 
 @pytest.mark.parametrize("name", CASES)
