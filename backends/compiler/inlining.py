@@ -31,7 +31,7 @@ FREE_OPS = {"load", "index", "constant"}
 
 
 def as_loops(program: Program, target: Backend) -> Program:
-    inliner = Inliner(program)
+    inliner = Inliner(program, target.favours_long_rows)
     for position, instruction in enumerate(program.instructions):
         if not inliner.are_loops[position]:
             inliner.done.append(instruction)
@@ -56,8 +56,8 @@ def instruction_of(loop: Loop) -> Instruction:
 
 
 class Inliner:
-    def __init__(self, program: Program) -> None:
-        self.slots, self.usage = program.slots, Usage(program)
+    def __init__(self, program: Program, keeps_rows: bool) -> None:
+        self.slots, self.usage, self.keeps_rows = program.slots, Usage(program), keeps_rows
         self.are_loops = [is_loop(program, each) for each in program.instructions]
         # For each instruction, how many kernels come before it.
         self.stretches = list(itertools.accumulate(int(not x) for x in self.are_loops))
@@ -70,7 +70,9 @@ class Inliner:
             assert place.slot is not None
             maker = self.unstored[place.slot]
             longer = None if _is_wasteful(loop, place, maker) else inlined(loop, place, maker)
-            if longer is None or _overtakes_itself(longer) or _cuts_rows(loop, place, longer):
+            if longer is not None and self.keeps_rows and _cuts_rows(loop, place, longer):
+                longer = None
+            if longer is None or _overtakes_itself(longer):
                 self.done.append(instruction_of(self.unstored.pop(place.slot)))
             else:
                 loop = longer

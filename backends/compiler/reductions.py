@@ -20,7 +20,7 @@ from minitorch_ut.backends.program import Instruction, Program
 MAX_UNROLLED = 4
 # A long axis is cut into rows of at least this length.
 MIN_PIECE = 64
-# The columns that one thread block takes.
+# The columns that count as one part of the work.
 PART_WIDTH = 256
 COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 
@@ -63,7 +63,7 @@ def _partial_count(target: Backend, x: Symbol, count: int) -> int:
     shape, strides, _ = x.layout
     length, width = math.prod(shape[:count]), math.prod(shape[count:])
     outermost = max((i for i in range(x.ndim) if shape[i] > 1), key=lambda i: abs(strides[i]))
-    if outermost < count or length <= MIN_PIECE:
+    if not target.favours_long_rows or outermost < count or length <= MIN_PIECE:
         return target.partial_count(length, width)
     # Each image of a batch is summed by itself, which has already cut the work into parts.
     parts = max(1, width // PART_WIDTH)

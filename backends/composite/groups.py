@@ -12,6 +12,8 @@ from minitorch_ut.backends.layout import Layout
 class GroupOps(Copies):
     # Whether it has the methods below.
     generates_kernels = False
+    # Whether its kernels gain from reading a batch of images in long rows, one image at a time.
+    favours_long_rows = False
 
     def group(self, group: Group, arrays: list[Array]) -> None:
         """Runs `group`, which writes to some of `arrays`. Its kernel is compiled on first use."""

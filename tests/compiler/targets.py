@@ -38,6 +38,8 @@ class Unfused(NumpyBackend):
 class Interpreted(EagerOps, Unfused):
     """Answers the passes much as the CPU does."""
 
+    favours_long_rows = True
+
     def group(self, group, arrays):
         arrays = [np.asarray(x) for x in arrays]
         check_promises(group, arrays)
@@ -52,6 +54,8 @@ class Interpreted(EagerOps, Unfused):
 
 class LikeHopper(Interpreted):
     """Takes every offer that CUDA may take, and at sizes small enough for a test."""
+
+    favours_long_rows = False
 
     def group(self, group, arrays):
         # It refuses what CUDA's threads could not run safely.

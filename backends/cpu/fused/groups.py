@@ -24,6 +24,8 @@ def _codegen() -> Any:
 
 
 class GroupOps(EagerOps, FusedOps):
+    favours_long_rows = True
+
     def generates_reduction(self, x: Array) -> bool:
         return x.size > MAX_REDUCED_BY_NUMPY and super().generates_reduction(x)
 
