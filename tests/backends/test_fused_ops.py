@@ -31,6 +31,8 @@ SLIDES = [
     ((2, 9, 12, 6), 9, 3, Window((3, 2), (2, 3), (1, 1), (1, 2), (5, 4))),
     ((3, 6, 5, 8), 8, 8, Window((3, 4), (1, 1), (1, 1), (1, 1), (6, 5))),
     ((2, 1, 37, 5), 7, 1, Window((1, 5), (1, 2), (0, 2), (1, 1), (1, 19))),
+    # On the CPU, pixels of so many channels are copied with a gap between them.
+    ((2, 5, 7, 64), 64, 2, Window((3, 3), (2, 1), (1, 2), (1, 2), (3, 7))),
 ]
 # Rows, widths and the activation.
 CHAINS = [

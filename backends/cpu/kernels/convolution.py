@@ -41,44 +41,57 @@ def _top(line: int, window: Integers) -> Any:
     return image * _reach(window, 0, window[OUT, 0]) + down * window[STRIDE, 0]
 
 
+@inline
+def _pixel_pitch(channels: int) -> Any:
+    """An odd number of cache lines, or one channel of many pixels would share a few cache sets."""
+    return channels + LANES * (channels % (4 * LANES) == 0)
+
+
 @serial
 def _canvas(x: Floats, window: Integers, first: int, stop: int) -> Floats:
-    """What the windows of those lines cover, as [lines, pixels x channels]."""
+    """What the windows of those lines cover, as [lines, pixels x their pitch]."""
     height, length = _reach(window, 0, window[OUT, 0]), _reach(window, 1, window[OUT, 1])
-    top, channels = _top(first, window), x.shape[3]
+    top, channels, pitch = _top(first, window), x.shape[3], _pixel_pitch(x.shape[3])
     lines = _top(stop - 1, window) + _reach(window, 0, 1) - top
-    canvas, margin = np.empty((lines, length * channels), np.float32), window[PADDING, 1] * channels
-    left = min(max(margin, 0), canvas.shape[1])
-    right = max(min(margin + x.shape[2] * channels, canvas.shape[1]), left)
+    canvas, margin = np.empty((lines, length * pitch), np.float32), window[PADDING, 1]
+    left = min(max(margin, 0), length)
+    pixels = max(min(margin + x.shape[2], length) - left, 0)
+    # Pixels with no gap between them are copied as one run.
+    runs, run = (1, pixels * channels) if pitch == channels else (pixels, channels)
     for line in range(lines):
         image, row = divmod(top + line, height)
         row -= window[PADDING, 0]
         address = np.int64(x.ctypes.data) + image * x.strides[0] + row * x.strides[1]
-        source = floats_at(address + 4 * (left - margin), (right - left) * (0 <= row < x.shape[1]))
-        inside = canvas[line, left:]
-        for i in range(len(source)):
-            inside[i] = source[i]
-        for padding in (canvas[line, :left], inside[len(source) :]):
+        is_inside = 0 <= row < x.shape[1]
+        for pixel in range(runs * is_inside):
+            source = floats_at(address + 4 * channels * (left - margin + pixel), run)
+            target = canvas[line, (left + pixel) * pitch :]
+            for i in range(run):
+                target[i] = source[i]
+        right = left + pixels * is_inside
+        for padding in (canvas[line, : left * pitch], canvas[line, right * pitch :]):
             for i in range(len(padding)):
                 padding[i] = ZERO
     return canvas
 
 
 @serial
-def _patches(canvas: Floats, window: Integers, first: int, stop: int, groups: int) -> Any:
+def _patches(
+    canvas: Floats, window: Integers, first: int, stop: int, groups: int, channels: int
+) -> Any:
     """The address of each window; and for each group, the offsets from there of a patch."""
-    channels, pitch = canvas.shape[1] // _reach(window, 1, window[OUT, 1]), canvas.strides[0]
+    step, pitch = 4 * _pixel_pitch(channels), canvas.strides[0]
     places = np.empty((stop - first, window[OUT, 1]), np.int64)
     for line in range(len(places)):
         top = _top(first + line, window) - _top(first, window)
         for across in range(places.shape[1]):
-            left = 4 * channels * window[STRIDE, 1] * across
+            left = step * window[STRIDE, 1] * across
             places[line, across] = np.int64(canvas.ctypes.data) + top * pitch + left
     width, count = channels // groups, window[KERNEL, 0] * window[KERNEL, 1]
     offsets = np.empty((groups, count * width), np.int64)
     for tap in range(count):
         down, across = divmod(tap, window[KERNEL, 1])
-        start = down * window[DILATION, 0] * pitch + 4 * channels * across * window[DILATION, 1]
+        start = down * window[DILATION, 0] * pitch + step * across * window[DILATION, 1]
         for group in range(groups):
             for i in range(width):
                 offsets[group, tap * width + i] = start + 4 * (group * width + i)
@@ -103,7 +116,7 @@ def _forward(
     stop: int,
 ) -> None:
     (groups, _, outputs), canvas = filters.shape, _canvas(x, window, first, stop)
-    places, offsets = _patches(canvas, window, first, stop, groups)
+    places, offsets = _patches(canvas, window, first, stop, groups, x.shape[3])
     targets = np.empty_like(places)
     for line in range(stop - first):
         image, down = divmod(first + line, y.shape[1])
@@ -142,7 +155,7 @@ def _filter_grad(
     total: Floats, grad: Floats, x: Floats, window: Integers, first: int, stop: int, adds: bool
 ) -> None:
     (groups, depth, outputs), canvas = total.shape, _canvas(x, window, first, stop)
-    places, offsets = _patches(canvas, window, first, stop, groups)
+    places, offsets = _patches(canvas, window, first, stop, groups, x.shape[3])
     rows, targets = grad[first * window[OUT, 1] : stop * window[OUT, 1]], np.empty(depth, np.int64)
     for group in range(groups):
         for i in range(depth):
