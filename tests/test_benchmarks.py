@@ -1,12 +1,13 @@
 """The benchmarks compare like with like, and say so when a contestant fails."""
 
 import importlib
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import minitorch_ut as mt
-from benchmarks import layers, ours, own_layers
+from benchmarks import layers, ours, own_layers, recurrent
 from benchmarks.__main__ import Learner, report
 from benchmarks.contestant import OURS, Contestant, take_turns
 from benchmarks.lineup import lineup
@@ -110,6 +111,17 @@ def test_a_wrong_backward_shows_as_a_difference(monkeypatch):
     monkeypatch.setattr(own_layers, "GELU", Wrong)
     pair = layers.pair_of("GELU", (2, 3, 7), "cpu", "float32")
     assert layers.difference(*pair) == pytest.approx(0.01, 0.01)
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_the_recurrent_benchmark_gives_both_sides_the_same_work(kind):
+    work = recurrent.Work(kind, "float32", layers=2, width=6, length=5, batch=3, bidirectional=True)
+    # It would otherwise flush denormals for the tests that follow.
+    with mock.patch("torch.set_flush_denormal"):
+        _, expected = recurrent.theirs(work, "cpu", in_a_graph=False)
+    for result, wanted in zip(recurrent.ours(work, "cpu")[1], expected, strict=True):
+        assert_close(result, wanted)
 
 
 def test_a_contestant_enters_only_the_workloads_that_it_has():
