@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from minitorch_ut.backends import get_backend, views
 from minitorch_ut.backends.composite import Backend
-from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, FLOATS, DType, as_dtype
+from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32, FLOAT64, FLOATS, DType, as_dtype
 from minitorch_ut.backends.layout import Layout, Shape
 from minitorch_ut.backends.views import ShapeLike
 from minitorch_ut.core import interruptions, tracing
@@ -173,7 +173,10 @@ class Tensor:
         moved = self
         if device is not None and (backend := get_backend(device)) is not self._backend:
             tracing.forbid("moving a tensor between devices", "pass device= where it is made")
-            moved = dispatch.upload(backend, dispatch.download(self))
+            if dtype is not None and self.dtype == FLOAT64:
+                # Metal has no float64 to convert from.
+                moved = self.astype(dtype)
+            moved = dispatch.upload(backend, dispatch.download(moved))
             moved._storage.descend_from(self._storage)
         return moved if dtype is None else moved.astype(dtype)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
+from minitorch_ut.backends import get_backend
 from minitorch_ut.backends.layout import Layout
 from minitorch_ut.core.frames import active_recorder, refuse_in_a_network
 from minitorch_ut.core.tensor import Tensor
@@ -55,10 +56,9 @@ class Wirable(Tensor):
         super().__setitem__(key, values)
 
     def to(self, device: str | None = None, dtype: Any = None) -> Tensor:
-        moved = super().to(device)
-        if moved is not self:
+        if device is not None and get_backend(device) is not self._backend:
             refuse_in_a_network("moving to another device", self)
-        return moved if dtype is None else moved.astype(dtype)
+        return super().to(device, dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         refuse_in_a_network("a NumPy function", self)

@@ -138,6 +138,14 @@ def test_float64_is_refused(metal, mistake):
         mistake()
 
 
+def test_float64_is_converted_on_its_way_there(metal, dtype):
+    moved = mt.tensor([1.5, -2.0], "float64").to(metal, dtype)
+    assert (moved.device, moved.dtype, moved.numpy().tolist()) == (metal, dtype, [1.5, -2.0])
+    layer = mt.layers.Linear(3, 2).to("cpu", "float64")
+    expected = layer.weight.numpy().astype(np.float32)
+    assert_equal(layer.to(metal, "float32").weight, expected)
+
+
 def test_too_many_elements_are_refused(metal, monkeypatch):
     monkeypatch.setitem(get_backend(metal).info, "max_buffer_length", 2**40)
     with pytest.raises(ValueError, match=r"under 2\*\*31 elements"):
