@@ -29,10 +29,10 @@ class Network(Layer):
             call, outer = running_call(), active_recorder.get()
             if call is None or (outer is not None and outer.call is call):
                 return forward(self, *inputs, **options)
-            recorder = Recorder(self, call)
+            recorder = Recorder(self, call, outer)
             token = active_recorder.set(recorder)
             try:
-                outputs = recorder.end(forward(self, *recorder.begin(inputs), **options))
+                outputs = recorder.end(forward(self, *recorder.begin(inputs, options), **options))
             finally:
                 active_recorder.reset(token)
             self.save(recorder.record)

@@ -265,6 +265,102 @@ def test_what_would_lose_a_gradient_is_refused(message, dtype):
     mt.SGD(model.parameters(), 0.1).step()
 
 
+class Penalized(Scale):
+    """Leaves an auxiliary loss in an attribute, as PyTorch's mixtures of experts often do."""
+
+    def forward(self, x):
+        self.loss, self.choice = (x * x).mean(), ops.argmax(x, -1)
+        self.output = super().forward(x)
+        return self.output
+
+
+def holding(leaf):
+    block = Wired(lambda n, x: n.leaf(x))
+    block.leaf = leaf
+    return block
+
+
+@pytest.mark.parametrize("wrap", [lambda leaf: leaf, layers.Sequential, layers.Recompute, holding])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda n, y: (y, n.leaf.loss),
+        lambda n, y: y + 0.01 * n.leaf.loss,
+        lambda n, y: y * ops.exp(n.leaf.loss),
+        lambda n, y: n.f(n.leaf.output[:1]),
+        lambda n, y: ops.stack([y, n.leaf.output]),
+        lambda n, y: n.sibling(y),
+    ],
+    ids=["output", "sum", "op", "input", "join", "sibling"],
+)
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_value_in_a_plain_layers_attribute_is_refused(wrap, use, captured):
+    model = Wired(lambda n, x: use(n, n.child(x)))
+    model.leaf = Penalized(4)
+    model.child, model.sibling = wrap(model.leaf), Wired(lambda _, z: z * model.leaf.loss)
+    with pytest.raises(WiringError, match="read from an attribute"):
+        (mt.capture(model)(lambda x: model(x)) if captured else model)(np.ones((3, 4)))
+
+
+def test_a_plain_layers_attribute_can_be_a_constant(rng):
+    def wiring(n, x):
+        y = n.leaf(x)
+        with mt.no_grad():
+            n.logged = n.leaf.loss.copy()
+        return y * n.logged * ops.exp(n.leaf.choice[:, None])
+
+    model, x = Wired(wiring), normal(rng, 3, 4)
+    model.leaf = Penalized(4)
+    factor = (x * x).mean() * np.exp(x.argmax(-1))[:, None]
+    grad = model.backward(ops.ones_like(model(x)))
+    model.leaf(x)
+    assert_close(grad, model.leaf.backward(np.broadcast_to(factor, x.shape)))
+
+
+@pytest.mark.parametrize(
+    "stop",
+    [
+        lambda n, y: y[:],
+        lambda n, y: y.T.T,
+        lambda n, y: n.same(y),
+        lambda n, y: ops.split(y, 1, -1)[0],
+        lambda n, y: ops.expand_dims(y, 0)[0],
+        lambda n, y: mt.tensor(y),
+    ],
+    ids=["slice", "transpose", "layer", "split", "expand_dims", "tensor"],
+)
+def test_no_grad_stops_the_gradient_of_a_childs_output(stop):
+    def wiring(n, x):
+        y = n.tanh(x)
+        with mt.no_grad():
+            held = stop(n, y)
+        return x * held
+
+    model, x = Wired(wiring), np.arange(4.0).reshape(2, 2)
+    assert_close(model.backward(ops.ones_like(model(x))), np.tanh(x))
+
+
+def test_a_plain_layer_may_give_a_network_its_input_as_an_option():
+    inner = Wired(lambda n, x, *, scale: x * scale)
+    leaf = Leaf(lambda y: inner(y, scale=y))
+    model, x = Wired(lambda n, x: leaf(n.tanh(x))), np.arange(4.0)
+    assert_close(model(x), np.tanh(x) ** 2)
+
+
+def test_a_table_that_a_child_made_first_is_free_as_a_layers_output():
+    class Table(mt.Layer):
+        values = None
+
+        def forward(self):
+            if self.values is None:
+                self.values = ops.full((2,), 3.0)
+            return self.values
+
+    table = Table()
+    leaf = Leaf(lambda y: y * table())
+    assert_equal(Wired(lambda n, x: leaf(x) * table())(np.ones(2)), [9, 9])
+
+
 @pytest.mark.parametrize("name", ops.__all__)
 def test_no_op_drops_a_gradient_in_silence(name):
     """Each is tried with a wire beside constants. It is refused, has no gradient, or is right."""

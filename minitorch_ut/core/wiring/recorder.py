@@ -13,6 +13,7 @@ from minitorch_ut.core.storage import tick
 from minitorch_ut.core.tensor import Tensor
 from minitorch_ut.core.wiring.links import Node, ParameterNode, links_of
 from minitorch_ut.core.wiring.record import LayerStep, OpStep, Record
+from minitorch_ut.core.wiring.strays import Strays
 from minitorch_ut.core.wiring.wires import Wire, unwired
 from minitorch_ut.errors import WiringError
 
@@ -20,8 +21,9 @@ IF_MEANT = "if no gradient should pass through it, do it under mt.no_grad()"
 
 
 class Recorder:
-    def __init__(self, network: Layer, call: Call) -> None:
+    def __init__(self, network: Layer, call: Call, outer: "Recorder | None") -> None:
         self.network, self.call, self.record = network, call, Record()
+        self.strays: Strays = Strays(None if outer is None else outer.strays)
         # While a child or one of the steps' own ops runs.
         self.is_paused = False
 
@@ -29,7 +31,8 @@ class Recorder:
     def _is_recording(self) -> bool:
         return not self.is_paused and modes.forced_saving() is not False
 
-    def begin(self, inputs: Sequence[Any]) -> list[Any]:
+    def begin(self, inputs: Sequence[Any], options: Any) -> list[Any]:
+        self.strays.allow(tensors_in(options))
         self.record.inputs = [self._new_node(x, True, True) for x in inputs]
         return list(map(_wired, inputs, self.record.inputs))
 
@@ -56,6 +59,12 @@ class Recorder:
                         f"a view of {name} was made where this Network could not see it; make it "
                         "in forward, or use a .copy() of it if no gradient should reach it"
                     )
+        elif isinstance(x, Tensor) and not x._storage.is_owned and x in self.strays:
+            raise WiringError(
+                f"a value of shape {x.shape} was made in another layer's forward and read from an "
+                "attribute or a closure, so its gradient would be lost; return it as an output, "
+                "or if it needs no gradient, use a .copy() of it made under mt.no_grad()"
+            )
         return None
 
     def _check_not_astray(self, wire: Wire) -> None:
@@ -70,13 +79,19 @@ class Recorder:
     def _needs_grad(self, values: Iterable[Any]) -> bool:
         return any(node is not None and node.needs_grad for node in map(self._node_of, values))
 
+    def _stop_gradients(self, values: Iterable[Any]) -> None:
+        """Under `no_grad`, a view of a child's output is no wire, and yet has not gone astray."""
+        self.strays.allow(x for x in values if type(x) is Wire)
+
     def refuse(self, action: str, values: Iterable[Any]) -> None:
         """Raises if `action`, which has no backward here, would lose one of their gradients."""
         if self.is_paused:
             for x in values:
                 if type(x) is Wire and modes.forced_saving() is not False:
                     self._check_not_astray(x)
-        elif self._is_recording and self._needs_grad(values):
+        elif not self._is_recording:
+            self._stop_gradients(values)
+        elif self._needs_grad(values):
             if action == "assign":
                 raise WiringError(
                     "a Network cannot write in place with a value that needs a gradient; write "
@@ -94,6 +109,8 @@ class Recorder:
             self.refuse(args[0] if op in ("elementwise", "reduce") else op, tensors_in(args))
 
     def _paused(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        if not self._is_recording:
+            self._stop_gradients(args)
         self.is_paused = True
         try:
             return function(*map(unwired, args), **options)
@@ -140,12 +157,17 @@ class Recorder:
                     f"not get; pass it by position, or make it under mt.no_grad()"
                 )
         sources, earlier = list(map(self._node_of, inputs)), len(self.call.children)
+        started_at = tick()
         result = self._paused(function, *inputs, **options)
         outputs = as_tuple(result)
         for x in outputs:
             if type(x) is Wire:
                 self._check_not_astray(x)
         needs_grad = any(x and x.needs_grad for x in sources) or has_trained_parameter(layer)
+        if needs_grad:
+            self.strays.add_call(started_at)
+        else:
+            self.strays.allow(outputs)
         # A layer that only makes constants, such as a mask, needs no backward.
         is_constant = not needs_grad and _lacks_backward(layer)
         nodes = [None if is_constant else self._new_node(x, needs_grad, False) for x in outputs]
