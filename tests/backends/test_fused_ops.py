@@ -33,6 +33,8 @@ SLIDES = [
     ((2, 1, 37, 5), 7, 1, Window((1, 5), (1, 2), (0, 2), (1, 1), (1, 19))),
     # On the CPU, pixels of so many channels are copied with a gap between them.
     ((2, 5, 7, 64), 64, 2, Window((3, 3), (2, 1), (1, 2), (1, 2), (3, 7))),
+    # On the CPU, the gradient of so few channels is a matmul whose patches are then added up.
+    ((3, 11, 8, 3), 20, 1, Window((4, 3), (3, 2), (2, 1), (1, 2), (4, 3))),
 ]
 # Rows, widths and the activation.
 CHAINS = [

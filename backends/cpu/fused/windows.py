@@ -17,6 +17,8 @@ from minitorch_ut.backends.layout import Shape
 from minitorch_ut.backends.options import Window
 
 NO_TAPS = np.empty((0, 0), INT32)
+# A tile's columns are channels, so with this many or fewer most of its lanes would be idle.
+FEW_CHANNELS = 4
 
 
 @functools.cache
@@ -68,6 +70,11 @@ class WindowOps(FusedOps):
     def conv_backward(self, grad: Array, weight: Array, shape: Shape, window: Window) -> Array:
         """float32"""
         dx, groups = self.empty(shape, FLOAT32), shape[3] // weight.shape[3]
+        # Adding up the patches costs about as much as four outputs for each channel.
+        if groups == 1 and shape[3] <= min(FEW_CHANNELS, len(weight) // 4):
+            patches = self.matmul(grad, self._filters(weight, 1)[0], FLOAT32)
+            self.launch(_convolution().fold, dx, patches, np.array(window), self._workers(patches))
+            return dx
         images = self.pack(grad).reshape(shape[0], *window.out, len(weight))
         # [groups, kernel height, kernel width, outputs of a group, inputs of a group]
         by_tap = self.pack(weight).reshape(groups, -1, *weight.shape[1:]).transpose(0, 2, 3, 1, 4)

@@ -15,13 +15,21 @@ from minitorch_ut.backends.cpu.kernels.jit import (
     Integers,
     called_by_name,
     inline,
+    parallel,
     serial,
     share,
     strided,
 )
 from minitorch_ut.backends.cpu.kernels.scalar import ZERO, floats_at
 from minitorch_ut.backends.cpu.kernels.simd import LANES
-from minitorch_ut.backends.cpu.kernels.windows import DILATION, KERNEL, OUT, PADDING, STRIDE
+from minitorch_ut.backends.cpu.kernels.windows import (
+    DILATION,
+    KERNEL,
+    OUT,
+    PADDING,
+    STRIDE,
+    as_pairs,
+)
 
 # About how many windows a band has.
 BAND_PLACES = 512
@@ -147,6 +155,39 @@ def forward(
         for band in range(bands):
             first, stop = share(end - start, band, bands)
             _forward(y, x, filters, bias, relu, window, start + first, start + stop)
+
+
+@serial
+def _fold(image: Floats, patches: Floats, window: Any) -> None:
+    (height, length, channels), (lines, places) = image.shape, window[OUT]
+    pixels, values = image.reshape(image.size), patches.reshape(patches.size)
+    step, depth = window[STRIDE][1], patches.shape[1]
+    pixels[:] = 0
+    for line in range(lines):
+        for down in range(window[KERNEL][0]):
+            row = line * window[STRIDE][0] + down * window[DILATION][0] - window[PADDING][0]
+            for across in range(window[KERNEL][1] if 0 <= row < height else 0):
+                left = across * window[DILATION][1] - window[PADDING][1]
+                tap = down * window[KERNEL][1] + across
+                # The places at which this tap is not in the padding.
+                first, stop = max(-(left // step), 0), min(-((left - length) // step), places)
+                for i in range(channels):
+                    target = (row * length + left) * channels + i
+                    source = line * places * depth + tap * channels + i
+                    for place in range(first, stop):
+                        # An unsigned index is spared the check for counting from the end.
+                        term = values[np.uint64(source + place * depth)]
+                        pixels[np.uint64(target + place * step * channels)] += term
+
+
+@parallel
+def fold(dx: Floats, patches: Floats, window: Integers, workers: int) -> None:
+    """Adds each window's patch to the pixels that it covers (col2im), an image at a time."""
+    places = len(patches) // len(dx)
+    for worker in prange(workers):
+        start, stop = share(len(dx), worker, workers)
+        for image in range(start, stop):
+            _fold(dx[image], patches[image * places : (image + 1) * places], as_pairs(window))
 
 
 @called_by_name
