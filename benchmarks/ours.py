@@ -33,6 +33,16 @@ def encoder(work: Padded) -> mt.Layer:
     )
 
 
+def unet(work: UNet) -> mt.Layer:
+    model, weights = diffusion.UNet(work.example_shape[0], work.widths), {}
+    for name, x in model.named_parameters():
+        # A Linear's weight is the transpose of PyTorch's.
+        weight = work.first_weight(name, x.shape[::-1] if x.ndim == 2 else x.shape)
+        weights[name] = weight.T if x.ndim == 2 else weight
+    model.load_state_dict(weights)
+    return model
+
+
 def model_of(work: Workload, mode: str) -> mt.Layer:
     if isinstance(work, HandWritten):
         return own_model.decoder(work)
@@ -41,7 +51,7 @@ def model_of(work: Workload, mode: str) -> mt.Layer:
     if isinstance(work, ResNet):
         return mt.models.ResNet(work.classes, work.example_shape[0], work.widths, work.blocks)
     if isinstance(work, UNet):
-        return diffusion.UNet(work.example_shape[0], work.widths)
+        return unet(work)
     if isinstance(work, Language | Llama):
         sizes = work.vocab_size, work.context, work.layers, work.heads, work.width
         if isinstance(work, Llama):

@@ -294,6 +294,8 @@ class UNet(nn.Module):
         )
         self.decoder = nn.ModuleList(TimedBlock(2 * n, n, width) for n, _ in pairs[::-1])
         self.head = group_normed_convolution(first, channels)
+        for name, parameter in self.named_parameters():
+            parameter.data = torch.from_numpy(work.first_weight(name, parameter.shape))
         self.to(memory_format=torch.channels_last)
 
     def forward(self, x: torch.Tensor, targets: torch.Tensor, times: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """What is timed: forward, the loss, backward, clipping and AdamW."""
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -89,6 +90,18 @@ class UNet(NamedTuple):
         generator = np.random.default_rng(0)
         x, y = generator.standard_normal((2, self.batch, *self.example_shape), np.float32)
         return x, y, generator.integers(1, 1001, self.batch)
+
+    @staticmethod
+    def first_weight(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        """The same for everyone, since another draw moves this model's early loss by 2%.
+
+        `shape` is PyTorch's, with the outputs first.
+        """
+        if len(shape) == 1:
+            return np.full(shape, name.endswith("weight"), np.float32)
+        bound = math.prod(shape[1:]) ** -0.5
+        draw = np.random.default_rng(list(name.encode())).uniform(-bound, bound, shape)
+        return draw.astype(np.float32)
 
 
 class Classifier(NamedTuple):

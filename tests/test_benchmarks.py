@@ -73,6 +73,12 @@ def test_weights_start_from_torchs_distribution(name):
             )
 
 
+@pytest.mark.parity
+def test_the_unet_starts_from_torchs_own_weights():
+    for mine, other, arranged in paired_with_torch(REDUCED["unet"])[2]:
+        np.testing.assert_array_equal(mine.numpy(), arranged(other.data).numpy())
+
+
 def test_llama_tiny_has_own_tinys_matmul_work():
     def block_weights(name):
         parameters = ours.model_of(WORKLOADS[name], "captured").parameters()[1:]
