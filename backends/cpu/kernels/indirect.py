@@ -8,12 +8,11 @@ method: `b` is copied into panels, and a tile of the result stays in registers.
 from typing import Any
 
 import numpy as np
-from numba.core import cgutils
 
 from minitorch_ut.backends.cpu.kernels import simd
 from minitorch_ut.backends.cpu.kernels.gemm import HAS_AVX512, pack_panel
 from minitorch_ut.backends.cpu.kernels.jit import Floats, Integers, called_by_name, strided
-from minitorch_ut.backends.cpu.kernels.simd import FLOAT, I64, LANES, VECTOR, VECTOR_BYTES, ZEROS
+from minitorch_ut.backends.cpu.kernels.simd import I64, LANES, VECTOR_BYTES
 
 # A tile's rows, by its width in vectors: as many as there are registers for.
 HEIGHTS = (8, 8, 8, 6) if HAS_AVX512 else (6,)
@@ -26,54 +25,25 @@ def _tile(vectors: int) -> Any:
 
     def emit(code: simd.Emitter, *arguments: Any) -> None:
         targets, left, rows, columns, starts, offsets, depth, panel, bias, adds, relu = arguments
-        builder, height = code.builder, HEIGHTS[vectors - 1]
+        builder, tile = code.builder, simd.Tile(code, HEIGHTS[vectors - 1], vectors, rows, columns)
 
         def entry(table: Any, index: Any) -> Any:
             return builder.load(code.pointer(code.step(table, index, 8), I64))
 
-        def when(flag: Any) -> Any:
-            return builder.if_then(builder.icmp_unsigned("!=", flag, I64(0)))
-
-        # Rows past the end repeat the first, and are not stored.
-        numbers = [builder.select(code.below(i, rows), I64(i), I64(0)) for i in range(height)]
-        cells = [(row, vector) for row in range(height) for vector in range(vectors)]
-        sums = {place: cgutils.alloca_once_value(builder, ZEROS) for place in cells}
-
         def cell(row: int, vector: int) -> Any:
-            return code.step(builder.add(entry(targets, numbers[row]), left), vector, VECTOR_BYTES)
+            start = builder.add(entry(targets, tile.numbers[row]), left)
+            return code.step(start, vector, VECTOR_BYTES)
 
-        for place in cells:
-            code.prefetch(cell(*place))
-        a_rows = [entry(starts, number) for number in numbers]
-        with cgutils.for_range(builder, depth) as loop:
-            b_row = code.step(panel, loop.index, vectors * VECTOR_BYTES)
-            b = [
-                builder.load(code.pointer(code.step(b_row, i, VECTOR_BYTES)))
-                for i in range(vectors)
-            ]
-            offset = entry(offsets, loop.index)
-            for row, a_row in enumerate(a_rows):
-                factor = code.splat(builder.load(code.pointer(builder.add(a_row, offset), FLOAT)))
-                for vector in range(vectors):
-                    total = sums[row, vector]
-                    args = factor, b[vector], builder.load(total)
-                    builder.store(code.call("llvm.fmuladd.v16f32", VECTOR, *args), total)
-
-        masks = [code.mask(vector * LANES, columns) for vector in range(vectors)]
-        for flag, term in ((adds, cell), (bias, lambda _, i: code.step(bias, i, VECTOR_BYTES))):
-            with when(flag):
-                for (row, vector), total in sums.items():
-                    value = code.load(term(row, vector), masks[vector])
-                    builder.store(builder.fadd(builder.load(total), value), total)
-        with when(relu):
-            for total in sums.values():
-                is_negative = builder.fcmp_ordered("<", value := builder.load(total), ZEROS)
-                builder.store(builder.select(is_negative, ZEROS, value), total)
-        for row in range(height):
-            with builder.if_then(code.below(row, rows), likely=True):
-                places = [cell(row, vector) for vector in range(vectors)]
-                for vector, place in enumerate(places):
-                    code.store(builder.load(sums[row, vector]), place, masks[vector])
+        tile.prefetch(cell)
+        a_rows = [entry(starts, number) for number in tile.numbers]
+        tile.multiply(a_rows, lambda k: entry(offsets, k), panel, depth)
+        with code.when(adds):
+            tile.add(cell)
+        with code.when(bias):
+            tile.add(lambda _, vector: code.step(bias, vector, VECTOR_BYTES))
+        with code.when(relu):
+            tile.rectify()
+        tile.store(cell)
 
     return simd.emitted(emit)
 

@@ -1,4 +1,4 @@
-"""The inner loops of `gemm.py`, written as LLVM vector code so that their values stay in registers.
+"""The inner loops of matrix products, as LLVM vector code so that their values stay in registers.
 
 Each function here runs at compile time, and emits the instructions that its docstring describes.
 Addresses and pitches count bytes.
@@ -40,6 +40,10 @@ class Emitter:
 
     def below(self, index: int, count: Any) -> Any:
         return self.builder.icmp_signed("<", I64(index), count)
+
+    def when(self, flag: Any) -> Any:
+        """A block that runs unless `flag` is 0."""
+        return self.builder.if_then(self.builder.icmp_unsigned("!=", flag, I64(0)))
 
     def splat(self, value: Any) -> Any:
         empty = ir.VectorType(value.type, LANES)(None)
@@ -120,56 +124,87 @@ def transpose_square(
         code.store(vector, code.step(target, row, target_pitch))
 
 
-def tile_product(height: int, vectors: int) -> Any:
-    """`out = a @ panel + addend + bias` for up to `height` rows and `vectors` x 16 columns.
+# Emits the address of a tile's vector, from its row and its place in that row.
+Cell = Callable[[int, int], Any]
 
-    All the tile's sums are in registers. `addend` and `bias` are 0 when there is none.
-    """
+
+class Tile:
+    """The sums of up to `height` rows and `vectors` x 16 columns of a product, all in registers."""
+
+    def __init__(self, code: Emitter, height: int, vectors: int, rows: Any, columns: Any) -> None:
+        self.code, self.vectors, self.rows = code, vectors, rows
+        builder = code.builder
+        # Rows past the end repeat the first, and are not stored.
+        self.numbers = [builder.select(code.below(i, rows), I64(i), I64(0)) for i in range(height)]
+        self.masks = [code.mask(vector * LANES, columns) for vector in range(vectors)]
+        cells = [(row, vector) for row in range(height) for vector in range(vectors)]
+        self.sums = {place: cgutils.alloca_once_value(builder, ZEROS) for place in cells}
+
+    def prefetch(self, cell: Cell) -> None:
+        for place in self.sums:
+            self.code.prefetch(cell(*place))
+
+    def multiply(
+        self, a_rows: list[Any], offset_of: Callable[[Any], Any], panel: Any, depth: Any
+    ) -> None:
+        """Adds `a @ panel`, where element (i, k) of `a` is at `a_rows[i] + offset_of(k)`."""
+        code, builder = self.code, self.code.builder
+        with cgutils.for_range(builder, depth) as loop:
+            b_row = code.step(panel, loop.index, self.vectors * VECTOR_BYTES)
+            b = [
+                builder.load(code.pointer(code.step(b_row, i, VECTOR_BYTES)))
+                for i in range(self.vectors)
+            ]
+            offset = offset_of(loop.index)
+            for row, a_row in enumerate(a_rows):
+                factor = code.splat(builder.load(code.pointer(builder.add(a_row, offset), FLOAT)))
+                for vector in range(self.vectors):
+                    total = self.sums[row, vector]
+                    args = factor, b[vector], builder.load(total)
+                    builder.store(code.call("llvm.fmuladd.v16f32", VECTOR, *args), total)
+
+    def add(self, cell: Cell) -> None:
+        builder = self.code.builder
+        for (row, vector), total in self.sums.items():
+            value = self.code.load(cell(row, vector), self.masks[vector])
+            builder.store(builder.fadd(builder.load(total), value), total)
+
+    def rectify(self) -> None:
+        builder = self.code.builder
+        for total in self.sums.values():
+            is_negative = builder.fcmp_ordered("<", value := builder.load(total), ZEROS)
+            builder.store(builder.select(is_negative, ZEROS, value), total)
+
+    def store(self, cell: Cell) -> None:
+        code, builder = self.code, self.code.builder
+        for row in range(len(self.numbers)):
+            with builder.if_then(code.below(row, self.rows), likely=True):
+                places = [cell(row, vector) for vector in range(self.vectors)]
+                for vector, place in enumerate(places):
+                    code.store(builder.load(self.sums[row, vector]), place, self.masks[vector])
+
+
+def tile_product(height: int, vectors: int) -> Any:
+    """`out = a @ panel + addend + bias` for one `Tile`. An absent `addend` or `bias` is 0."""
 
     def emit(code: Emitter, *arguments: Any) -> None:
         out, out_pitch, addend, addend_pitch, bias, rows, columns = arguments[:7]
         a, a_row_pitch, a_step, panel, depth = arguments[7:]
-        builder = code.builder
-        cells = [(row, vector) for row in range(height) for vector in range(vectors)]
-        # Rows past the end repeat the first, and are not stored.
-        row_numbers = [builder.select(code.below(i, rows), I64(i), I64(0)) for i in range(height)]
-        masks = [code.mask(vector * LANES, columns) for vector in range(vectors)]
+        tile = Tile(code, height, vectors, rows, columns)
 
-        def cell(base: Any, pitch: Any, row: int, vector: int) -> Any:
-            return code.step(code.step(base, row_numbers[row], pitch), vector, VECTOR_BYTES)
+        def cells(base: Any, pitch: Any) -> Cell:
+            return lambda row, i: code.step(
+                code.step(base, tile.numbers[row], pitch), i, VECTOR_BYTES
+            )
 
-        sums = {place: cgutils.alloca_once_value(builder, ZEROS) for place in cells}
-        has_addend = builder.icmp_unsigned("!=", addend, I64(0))
-        for place in cells:
-            code.prefetch(cell(out, out_pitch, *place))
-        with builder.if_then(has_addend):
-            for place in cells:
-                code.prefetch(cell(addend, addend_pitch, *place))
-
-        a_rows = [code.step(a, number, a_row_pitch) for number in row_numbers]
-        with cgutils.for_range(builder, depth) as loop:
-            b_row = code.step(panel, loop.index, vectors * VECTOR_BYTES)
-            b = [
-                builder.load(code.pointer(code.step(b_row, i, VECTOR_BYTES)))
-                for i in range(vectors)
-            ]
-            for row, a_row in enumerate(a_rows):
-                address = code.step(a_row, loop.index, a_step)
-                factor = code.splat(builder.load(code.pointer(address, FLOAT)))
-                for vector in range(vectors):
-                    total = sums[row, vector]
-                    args = factor, b[vector], builder.load(total)
-                    builder.store(code.call("llvm.fmuladd.v16f32", VECTOR, *args), total)
-
-        for term, pitch in ((addend, addend_pitch), (bias, I64(0))):
-            with builder.if_then(builder.icmp_unsigned("!=", term, I64(0))):
-                for (row, vector), total in sums.items():
-                    value = code.load(cell(term, pitch, row, vector), masks[vector])
-                    builder.store(builder.fadd(builder.load(total), value), total)
-        for row in range(height):
-            with builder.if_then(code.below(row, rows), likely=True):
-                for vector in range(vectors):
-                    address = cell(out, out_pitch, row, vector)
-                    code.store(builder.load(sums[row, vector]), address, masks[vector])
+        tile.prefetch(cells(out, out_pitch))
+        with code.when(addend):
+            tile.prefetch(cells(addend, addend_pitch))
+        a_rows = [code.step(a, number, a_row_pitch) for number in tile.numbers]
+        tile.multiply(a_rows, lambda k: code.builder.mul(k, a_step), panel, depth)
+        for term, pitch in ((addend, addend_pitch), (bias, 0)):
+            with code.when(term):
+                tile.add(cells(term, pitch))
+        tile.store(cells(out, out_pitch))
 
     return emitted(emit)
