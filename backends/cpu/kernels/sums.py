@@ -45,12 +45,6 @@ def add_row(total: Floats, row: Floats) -> None:
 
 
 @serial
-def add_rows(total: Floats, rows: Floats) -> None:
-    for row in range(len(rows)):
-        add_row(total, rows[row])
-
-
-@serial
 def scatter_add(table: Floats, ids: Integers, rows: Floats) -> None:
     for row in range(len(ids)):
         add_row(table[ids[row]], rows[row])
