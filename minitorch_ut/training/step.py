@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from minitorch_ut import ops
-from minitorch_ut.backends.dtypes import arithmetic_dtype
+from minitorch_ut.backends.dtypes import DType, arithmetic_dtype
 from minitorch_ut.core import tracing
 from minitorch_ut.core.graphs import map_leaves
 from minitorch_ut.core.layer import Layer
@@ -161,7 +161,7 @@ class Step:
                 )
             return values, values.pop(DENOMINATOR).sum(), False
         if kept.denominator is not None:
-            return values, kept.denominator.astype(self._number(0).dtype), True
+            return values, kept.denominator.astype(self._dtype), True
         if kept.saw_a_sum and self.model.training:
             warnings.warn(
                 "Trainer: the parts of a batch are averaged, so with accumulate or on several "
@@ -184,8 +184,12 @@ class Step:
         for name, x in values.items():
             if not (isinstance(name, str) and isinstance(x, Tensor)):
                 raise DTypeError(f"Trainer: {name!r} must name a tensor, got {type(x).__name__}")
-        dtype = self._number(0).dtype
+        dtype = self._dtype
         return {name: x.astype(dtype) for name, x in values.items()}
+
+    @property
+    def _dtype(self) -> DType:
+        return arithmetic_dtype(placement_of(self.model)[1])
 
     def _number(self, value: int) -> Tensor:
         backend, dtype = placement_of(self.model)
