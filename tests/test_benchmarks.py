@@ -63,9 +63,6 @@ def test_weights_start_from_torchs_distribution(name):
     for mine, other, arranged in pairs:
         mine, other = mine.numpy(), arranged(other.data).numpy()
         assert mine.shape == other.shape
-        if mine.size < 10:
-            # So few values do not show their spread.
-            continue
         # Five standard errors. The mean magnitude tells a uniform draw from a normal one.
         for statistic in (np.mean, np.std, lambda x: np.abs(x).mean()):
             assert (
