@@ -267,7 +267,8 @@ class Cublas:
         for plan, offsets in calls:
             if pointers:
                 plan.point(pointers)
-            plan.run(left + offsets[0], right + offsets[1], target + offsets[2], added)
+            start = added and added + offsets[2]
+            plan.run(left + offsets[0], right + offsets[1], target + offsets[2], start)
 
     def _plan(self, problem: Problem, pointers: dict[int, int]) -> Plan:
         if problem not in self._plans:

@@ -40,6 +40,16 @@ def test_a_product_whose_algorithms_are_timed_adds_once(cuda):
         assert (total.min().item(), total.max().item()) == (expected, expected)
 
 
+def test_a_product_that_is_split_into_calls_adds_each_part_of_its_addend(cuda, rng):
+    backend = get_backend(cuda)
+    a, b, addend = (rng.standard_normal((2, 3, 4, 4)) for _ in range(3))
+    out = backend.empty(a.shape, a.dtype)
+    # These batch axes cannot be merged, so each index of the first gets a call of its own.
+    apart = backend.upload(a.swapaxes(0, 1)).swapaxes(0, 1)
+    backend.multiply(out, apart, backend.upload(b), backend.upload(addend))
+    np.testing.assert_allclose(backend.download(out), a @ b + addend, atol=1e-12)
+
+
 @pytest.mark.parametrize("channels", [(1, 32, 1), (32, 64, 1), (16, 16, 16)])
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.native_matmul
