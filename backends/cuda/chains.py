@@ -11,7 +11,7 @@ from minitorch_ut.backends.cuda.compiler import C_TYPES
 from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT16, FLOAT32, HALF_FLOATS, DType
 from minitorch_ut.backends.options import Link
 
-# These must match chain.cuh, tiles.cuh, chain_fma.cu and chain_mma.cu.
+# These must match chain.cuh, fragments.cuh, chain_fma.cu and chain_mma.cu.
 MAX_LINKS, TILE_ROWS, SIDE, SPARE = 8, 128, 16, 8
 WIDEST = {FLOAT32: 16, BFLOAT16: 128, FLOAT16: 128}
 # How many of a thread's 255 registers may hold the values that backward keeps.

@@ -10,6 +10,7 @@ from minitorch_ut.backends.dtypes import DType
 from minitorch_ut.backends.group import Access, Group
 
 KERNEL = "matmul_group"
+FRAGMENT = "Fragment<Element>"
 TEMPLATE = """\
 #include "common.cuh"
 using Element = {element};
@@ -26,7 +27,7 @@ struct Epilogue {{
   }}
 }};
 
-__global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(3 * GROUP, 1)
+__global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(3 * WARPGROUP, 1)
     {kernel}(const __grid_constant__ Problem<Epilogue> problem) {{
   matmul(problem);
 }}
@@ -89,7 +90,7 @@ class _Writer:
             self._in_loop(position, "float*", f"subtile.product({side}, fragment)")
         elif role == Role.MATRIX:
             matrix = self.loads.index(access)
-            self._in_loop(position, "Fragment", f"subtile.load({matrix}, fragment)")
+            self._in_loop(position, FRAGMENT, f"subtile.load({matrix}, fragment)")
         elif role == Role.INDEX:
             self.fields.append(f"i64 start{position}, stride{position};")
             method = f"indices<{access.strides[1]}>"
@@ -112,7 +113,7 @@ class _Writer:
             self._once(position, value)
         elif node.op == "copy" and node.dtype == self.dtype:
             # A fragment rounds two values with one instruction, and packs them as a store needs.
-            self._in_loop(position, "Fragment", self._rounded(node.args[0]))
+            self._in_loop(position, FRAGMENT, self._rounded(node.args[0]))
         else:
             self._each(position, value)
 
@@ -122,7 +123,7 @@ class _Writer:
     def _rounded(self, position: int) -> str:
         if position in self.fragments:
             return f"v{position}"
-        return f"Fragment::of([&](int i) -> float {{ return {self.values[position]}; }})"
+        return f"{FRAGMENT}::of([&](int i) -> float {{ return {self.values[position]}; }})"
 
     def _once(self, position: int, value: str) -> None:
         register = register_type(self.group.nodes[position].dtype)
@@ -142,7 +143,7 @@ class _Writer:
     def _in_loop(self, position: int, kind: str, value: str) -> None:
         self.loop.append(f"const {kind} v{position} = {value};")
         self.values[position] = f"v{position}[i]"
-        if kind == "Fragment":
+        if kind == FRAGMENT:
             self.fragments.add(position)
 
 

@@ -12,7 +12,7 @@ from minitorch_ut.backends.cuda.launch import Launcher, address, blocks_for
 from minitorch_ut.backends.cuda.tensor_maps import (
     BOX,
     BOX_BYTES,
-    GROUP,
+    WARPGROUP,
     as_struct,
     strided_map,
     tensor_map,
@@ -112,33 +112,33 @@ class FlashAttention:
         )
 
     def forward(self, out: Array) -> Array:
-        """Fills `out`, and returns the memo: each query's log-sum-exp, in three axes."""
+        """Fills `out`, and returns each query's log-sum-exp, in three axes."""
         batch, heads, queries, _ = out.shape
-        memo = cupy.ndarray((batch, heads, queries * (2 if self.masking == DENSE else 1)), FLOAT32)
-        self._run("attention", out, self.describe(out), memo)
-        return memo
+        lse = cupy.ndarray((batch, heads, queries * (2 if self.masking == DENSE else 1)), FLOAT32)
+        self._run("attention", out, self.describe(out), lse)
+        return lse
 
     def backward(
         self,
         grad: Array,
         out: Array,
-        memo: Array,
+        lse: Array,
         grads: list[Array],
         table: Array | None,
-        totals: list[Any],
+        column_sums: list[Any],
     ) -> None:
         """Fills `grads`, which are dq, dk and dv.
 
         Given RoPE's packed `table`, it also applies RoPE's backward to dq and dk. It then adds each
-        gradient's sum over the tokens to its entry of `totals`, unless that is `None`.
+        gradient's sum over the tokens to its entry of `column_sums`, unless that is `None`.
         """
         batch, heads, queries, _ = out.shape
         kinds = 3 if self.masking == DENSE else 2
         stats = cupy.ndarray((batch, heads, blocks_for(queries, BOX), kinds, BOX), FLOAT32)
-        given, mixed, dq, dk, dv = map(self.describe, (grad, out, *grads))
+        given, output, dq, dk, dv = map(self.describe, (grad, out, *grads))
         rope = table, _strides(table)[0] if table is not None and table.ndim == 3 else 0
-        self._run("query_gradients", grads[0], given, mixed, dq, memo, stats, *rope, totals[0])
-        self._run("key_gradients", grads[1], given, dk, dv, stats, *rope, *totals[1:])
+        self._run("query_gradients", grads[0], given, output, dq, lse, stats, *rope, column_sums[0])
+        self._run("key_gradients", grads[1], given, dk, dv, stats, *rope, *column_sums[1:])
 
     def _document_spans(self, documents: Array) -> Array:
         batch, length = documents.shape
@@ -152,4 +152,6 @@ class FlashAttention:
         batch, heads, length, _ = result.shape
         grid = batch * heads * blocks_for(length, BOX)
         kernel = f"flash_attention.{name}"
-        self.launch(kernel, self.template, grid, (self.problem, *args), GROUP, self.shared_bytes)
+        self.launch(
+            kernel, self.template, grid, (self.problem, *args), WARPGROUP, self.shared_bytes
+        )

@@ -17,12 +17,12 @@ from minitorch_ut.backends.cuda.loader import driver_library
 from minitorch_ut.backends.layout import Shape
 from minitorch_ut.errors import DeviceError
 
-# These must match boxes.cuh. `GROUP` is the number of threads in a warpgroup.
-BOX, BOX_BYTES, GROUP = 64, 8192, 128
+# These must match boxes.cuh. `WARPGROUP` counts threads.
+BOX, BOX_BYTES, WARPGROUP = 64, 8192, 128
 AXES, MAP_BYTES, MAP_ALIGNMENT = 4, 128, 64
 # The driver's codes for the data type, interleave, swizzle, L2 promotion and out-of-bounds fill.
 # TMA converts nothing, so one data type serves both floats.
-UINT16, NOT_INTERLEAVED, SHUFFLE_128_BYTES, FETCH_128_BYTES, FILL_ZEROS = 1, 0, 3, 2, 0
+UINT16, NOT_INTERLEAVED, SWIZZLE_128_BYTES, FETCH_128_BYTES, FILL_ZEROS = 1, 0, 3, 2, 0
 
 
 def has_aligned_rows(x: Array) -> bool:
@@ -74,7 +74,7 @@ def _encode(start: int, shape: Shape, strides: Shape) -> bytes:
     status = driver_library().cuTensorMapEncodeTiled(
         ctypes.c_void_p(encoded.ctypes.data), UINT16, AXES, ctypes.c_void_p(start),
         wide(*lengths), wide(*steps), narrow(BOX, BOX, 1, 1), narrow(1, 1, 1, 1),
-        NOT_INTERLEAVED, SHUFFLE_128_BYTES, FETCH_128_BYTES, FILL_ZEROS,
+        NOT_INTERLEAVED, SWIZZLE_128_BYTES, FETCH_128_BYTES, FILL_ZEROS,
     )  # fmt: skip
     if status:
         raise DeviceError(f"the driver refused an array of {shape}, {strides}: CUDA error {status}")

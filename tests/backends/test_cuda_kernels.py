@@ -34,6 +34,11 @@ def test_every_kernel_is_listed():
     assert all(chain.fits(227 << 10) for chain in module("catalog").CHAINS)
 
 
+def test_kernels_keep_to_the_width_of_the_python():
+    lines = [line for path in KERNELS.glob("*.cu*") for line in path.read_text().splitlines()]
+    assert [line for line in lines if len(line) > 100] == []
+
+
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_kernels_compile_and_none_spills_on_hopper(arch):
     catalog, inspector = module("catalog"), module("inspector")

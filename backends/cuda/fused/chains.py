@@ -40,7 +40,7 @@ class ChainOps(FusedOps):
     def _longest_chain(self, links: Sequence[Link], dtype: DType, rows: int) -> int:
         # The composite refuses an unknown activation by name.
         is_known = all(link.activation in (None, *ACTIVATIONS) for link in links)
-        # Volta's tensor cores lack the instructions of tiles.cuh.
+        # Volta's tensor cores lack the instructions of fragments.cuh.
         has_mma = self.capability >= 75 if dtype == FLOAT16 else self.multiplies_into(dtype, dtype)
         if rows == 0 or not (is_known and has_mma):
             return 0

@@ -19,7 +19,7 @@ from minitorch_ut.backends.cuda.epilogues import (
 )
 from minitorch_ut.backends.cuda.fused.dense import DenseOps
 from minitorch_ut.backends.cuda.launch import address
-from minitorch_ut.backends.cuda.tensor_maps import BOX_BYTES, GROUP, struct_of_places
+from minitorch_ut.backends.cuda.tensor_maps import BOX_BYTES, WARPGROUP, struct_of_places
 from minitorch_ut.backends.dtypes import FLOAT32, HALF_FLOATS, DType
 from minitorch_ut.backends.group import Group
 from minitorch_ut.backends.layout import Layout, Shape, packed
@@ -27,7 +27,7 @@ from minitorch_ut.backends.options import known_activation
 from minitorch_ut.errors import DeviceError
 
 # These must match the kernel: three warpgroups, and the size of `Shared`.
-THREADS, SHARED_BYTES = 3 * GROUP, 28 * BOX_BYTES + 1024
+THREADS, SHARED_BYTES = 3 * WARPGROUP, 28 * BOX_BYTES + 1024
 
 
 def _layout(x: Array) -> Layout:

@@ -19,7 +19,7 @@ class PositionOps(FusedOps):
         window: int,
         bias: Array | None,
     ) -> Arrays:
-        """float32, bfloat16, head width up to 32 or 4n up to 128"""
+        """float32, bfloat16, float16; head width up to 32 or 4n up to 128"""
         qkv, (batch, shared, capacity, width) = self.pack(qkv), keys.shape
         pack = pack_size(width, qkv, keys, values)
         lanes = 1 << (width // pack - 1).bit_length()

@@ -86,7 +86,9 @@ struct gelu {
   static constexpr float SCALE = 0.7978845608f, CUBIC = 0.044715f;
 
   template <typename T>
-  __device__ static float swing(float x) { return tanh_for<T>(x * (SCALE + SCALE * CUBIC * (x * x))); }
+  __device__ static float swing(float x) {
+    return tanh_for<T>(x * (SCALE + SCALE * CUBIC * (x * x)));
+  }
 
   template <typename T>
   __device__ static float forward(float x) { return x * (0.5f + 0.5f * swing<T>(x)); }

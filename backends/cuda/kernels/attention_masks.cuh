@@ -14,7 +14,7 @@
 #include "random.cuh"
 
 // A warpgroup's 64 x 64 accumulator. A thread holds 32 of its values.
-using Square = GroupSums<1>;
+using Tile = WarpgroupAccumulator<1>;
 
 // The masks that a kernel is compiled for. Each level also supports those before it.
 enum Masking {
@@ -27,7 +27,9 @@ enum Masking {
 struct Span {
   int first, last;
 
-  __device__ Span operator&(Span other) const { return {max(first, other.first), min(last, other.last)}; }
+  __device__ Span operator&(Span other) const {
+    return {max(first, other.first), min(last, other.last)};
+  }
 };
 
 // An optional array that broadcasts to [batch, heads, queries, keys], by strides of zero.
@@ -64,7 +66,9 @@ struct Problem {
   float scale, dropout_scale;
 
   __device__ i64 head_index(Corner at) const { return i64(at.batch) * heads + at.head; }
-  __device__ i64 box_index(Corner at) const { return head_index(at) * boxes_in(queries) + at.row / BOX; }
+  __device__ i64 box_index(Corner at) const {
+    return head_index(at) * boxes_in(queries) + at.row / BOX;
+  }
 };
 
 // A block's 64 rows of scores, from row `top` on. Rows are queries and columns are keys; or if
@@ -90,8 +94,8 @@ struct Strip {
   __device__ u32 visible(int left) const {
     const bool has_documents = MASKING > CAUSAL && problem.documents;
     const bool has_key_mask = MASKING == SPARSE && problem.allow;
-    const bool is_whole = seen_by(top + BOX - 1).first <= left && left + BOX - 1 <= seen_by(top).last &&
-                          (!BY_KEY || top + BOX <= length);
+    const bool is_whole = seen_by(top + BOX - 1).first <= left &&
+                          left + BOX - 1 <= seen_by(top).last && (!BY_KEY || top + BOX <= length);
     // ALL_LANES serves here as a mask of 32 ones: nothing in this tile is hidden.
     if (is_whole && !has_documents && !has_key_mask) return ALL_LANES;
 
@@ -99,7 +103,7 @@ struct Strip {
     u64 rows[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = top + Square::row(half);
+      const int row = top + Tile::row(half);
       const Span seen = seen_by(row);
       rows[half] = bits_from(seen.first - left) & ~bits_from(seen.last + 1 - left);
       if (BY_KEY && (row >= length || (has_key_mask && !allows(row)))) rows[half] = 0;
@@ -117,18 +121,19 @@ struct Strip {
   }
 
   // Sets hidden scores to minus infinity. With DENSE masks it also scales them and adds the bias.
-  __device__ void apply(Square& scores, u32 visible, int head, int left) const {
+  __device__ void apply(Tile& scores, u32 visible, int head, int left) const {
     if constexpr (MASKING == DENSE) {
 #pragma unroll
       for (float& score : scores.values) score *= problem.scale;
-      each_of(problem.bias, head, left, [&](int i, const float* bias) { scores[i] += __ldg(bias); });
+      each_of(problem.bias, head, left,
+              [&](int i, const float* bias) { scores[i] += __ldg(bias); });
       each_of(problem.allow, head, left, [&](int i, const u8* allow) {
         if (!__ldg(allow)) scores[i] = -infinity();
       });
     }
     if (visible == ALL_LANES) return;
 #pragma unroll
-    for (int i = 0; i < Square::SIZE; ++i) {
+    for (int i = 0; i < Tile::SIZE; ++i) {
       if (!(visible >> (i / 4 % 4 * 8 + i / 16 * 4 + i % 4) & 1)) scores[i] = -infinity();
     }
   }
@@ -139,7 +144,7 @@ struct Strip {
   __device__ void each_of(const PerScore<T>& array, int head, int left, Visit visit) const {
     if (!array) return;
 #pragma unroll
-    for (int i = 0; i < Square::SIZE; ++i) {
+    for (int i = 0; i < Tile::SIZE; ++i) {
       const int2 at = query_and_key(i, left);
       visit(i, array.at(batch, head, min(at.x, problem.queries - 1), min(at.y, problem.keys - 1)));
     }
@@ -151,7 +156,8 @@ struct Strip {
     const int2 at = query_and_key(i, left);
     const u32 query = (u32(batch) * problem.heads + head) * problem.queries + at.x;
     const u32 index = query * problem.keys + at.y;
-    return Key(problem.dropout_key).keeps(index, problem.dropout_threshold) ? problem.dropout_scale : 0;
+    const bool is_kept = Key(problem.dropout_key).keeps(index, problem.dropout_threshold);
+    return is_kept ? problem.dropout_scale : 0;
   }
 
   __device__ static int lane() { return threadIdx.x % WARP; }
@@ -163,7 +169,7 @@ struct Strip {
   }
 
   __device__ int2 query_and_key(int i, int left) const {
-    const int row = top + Square::row(Square::half(i)), column = left + Square::column(i);
+    const int row = top + Tile::row(Tile::half(i)), column = left + Tile::column(i);
     return BY_KEY ? int2{column, row} : int2{row, column};
   }
 
@@ -199,10 +205,12 @@ struct Strip {
   // Clears the bits of the columns that belong to another document than their row. The warp votes
   // once for each distinct document among its rows, and there is usually only one.
   __device__ void keep_own_documents(u64 (&rows)[2], int left) const {
-    const i64 low = document(left + lane(), !BY_KEY), high = document(left + WARP + lane(), !BY_KEY);
-    const i64 own[2] = {document(top + Square::row(0), BY_KEY), document(top + Square::row(1), BY_KEY)};
+    const i64 low = document(left + lane(), !BY_KEY),
+              high = document(left + WARP + lane(), !BY_KEY);
+    const i64 own[2] = {document(top + Tile::row(0), BY_KEY), document(top + Tile::row(1), BY_KEY)};
     bool is_done[2] = {};
-    for (u32 waiting = ALL_LANES; waiting; waiting = __ballot_sync(ALL_LANES, !(is_done[0] && is_done[1]))) {
+    for (u32 waiting = ALL_LANES; waiting;
+         waiting = __ballot_sync(ALL_LANES, !(is_done[0] && is_done[1]))) {
       const i64 number = __shfl_sync(ALL_LANES, is_done[0] ? own[1] : own[0], __ffs(waiting) - 1);
       const u64 same = ballots(low == number, high == number);
 #pragma unroll

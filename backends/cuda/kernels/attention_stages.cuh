@@ -17,9 +17,9 @@
 constexpr int STAGES = __CUDA_ARCH__ >= 800 ? 2 : 1;
 
 // What `key_gradients` needs to know of each query: its log-sum-exp L in base 2, and
-// `D = rowsum(dO * O)`. A bias may be so large that adding the maximum score would round the
-// logarithm away, so with DENSE masks the maximum is left out of L and kept as PEAK.
-enum { LOG_TOTAL, MEAN_GRAD, PEAK };
+// `D = rowsum(dO * O)`, or delta. A bias may be so large that adding the maximum score would round
+// the logarithm away, so with DENSE masks the maximum is left out of L and kept as ROW_MAX.
+enum { LSE, DELTA, ROW_MAX };
 
 template <int MASKING>
 struct alignas(16) QueryStats {
@@ -31,10 +31,12 @@ template <int BOXES>
 struct Panel {
   Box boxes[BOXES];
 
-  template <typename... Barrier>
-  __device__ void load(const TensorMap& map, Corner at, Barrier&... barrier) {
+  template <typename... MBarrier>
+  __device__ void load(const TensorMap& map, Corner at, MBarrier&... barrier) {
 #pragma unroll
-    for (int i = 0; i < BOXES; ++i) boxes[i].load(map, {at.row, i * BOX, at.head, at.batch}, barrier...);
+    for (int i = 0; i < BOXES; ++i) {
+      boxes[i].load(map, {at.row, i * BOX, at.head, at.batch}, barrier...);
+    }
   }
 };
 
@@ -49,16 +51,16 @@ struct Stages {
 
 #if __CUDA_ARCH__ == 900
   Stats staged_stats[STAGES];
-  Barrier own_loaded, filled[STAGES];
+  MBarrier own_loaded, full[STAGES];
 
   template <typename... Maps>
   __device__ void load_own(Corner at, const Maps&... maps) {
-    if (leads_group()) {
+    if (leads_warpgroup()) {
       own_loaded.init(1);
-      for (Barrier& barrier : filled) barrier.init(1);
+      for (MBarrier& barrier : full) barrier.init(1);
       // TMA must see the mbarriers initialised before it signals them.
-      show_to_copy_engine();
-      own_loaded.announce(sizeof...(maps) * sizeof(own[0]));
+      fence_proxy_async();
+      own_loaded.arrive_expect_tx(sizeof...(maps) * sizeof(own[0]));
       int i = 0;
       (own_panel(i++).load(maps, at, own_loaded), ...);
     }
@@ -67,23 +69,25 @@ struct Stages {
 
   __device__ void stream(int step, int steps, const TensorMap& a, const TensorMap& b, Corner at,
                          const Stats* stats = nullptr) {
-    if (!leads_group() || step >= steps) return;
-    Barrier& barrier = filled[step % STAGES];
-    barrier.announce(sizeof(streamed[0]) + (stats ? sizeof(Stats) : 0));
+    if (!leads_warpgroup() || step >= steps) return;
+    MBarrier& barrier = full[step % STAGES];
+    barrier.arrive_expect_tx(sizeof(streamed[0]) + (stats ? sizeof(Stats) : 0));
     streamed[step % STAGES][0].load(a, at, barrier);
     streamed[step % STAGES][1].load(b, at, barrier);
-    if (stats) load_struct(staged_stats[step % STAGES], *stats, barrier);
+    if (stats) bulk_load(staged_stats[step % STAGES], *stats, barrier);
   }
 
   __device__ void wait_for_own() { own_loaded.wait(0); }
-  __device__ void wait_for(int step) { filled[step % STAGES].wait(step / STAGES); }
-  __device__ const Stats& stats_of(int step, const Stats*) const { return staged_stats[step % STAGES]; }
+  __device__ void wait_for(int step) { full[step % STAGES].wait(step / STAGES); }
+  __device__ const Stats& stats_of(int step, const Stats*) const {
+    return staged_stats[step % STAGES];
+  }
 #else
   template <typename... Maps>
   __device__ void load_own(Corner at, const Maps&... maps) {
     int i = 0;
     (own_panel(i++).load(maps, at), ...);
-    commit_loads();
+    cp_async_commit();
   }
 
   __device__ void stream(int step, int steps, const TensorMap& a, const TensorMap& b, Corner at,
@@ -93,11 +97,11 @@ struct Stages {
       streamed[step % STAGES][1].load(b, at);
     }
     // Even an empty batch is committed, so that the number to leave pending is always the same.
-    commit_loads();
+    cp_async_commit();
   }
 
-  __device__ void wait_for_own() { finish_loads<STAGES - 1>(); }
-  __device__ void wait_for(int) { finish_loads<STAGES - 1>(); }
+  __device__ void wait_for_own() { cp_async_wait<STAGES - 1>(); }
+  __device__ void wait_for(int) { cp_async_wait<STAGES - 1>(); }
   // The statistics stay in global memory, since the panels alone fill Turing's shared memory.
   __device__ const Stats& stats_of(int, const Stats* stats) const { return *stats; }
 #endif

@@ -7,7 +7,7 @@
 // `c ^ (r % 8)`. So ldmatrix reads eight rows of one column without bank conflicts.
 //
 // A warpgroup is four warps, or 128 threads. Each warp owns 16 rows of a box or an accumulator, as
-// four of the 16 x 16 fragments of tiles.cuh:
+// four of the 16 x 16 fragments of fragments.cuh:
 //
 //                          part 0    part 1    part 2    part 3
 //     warp 0, rows  0-15 [ 16 x 16 | 16 x 16 | 16 x 16 | 16 x 16 ]
@@ -15,12 +15,12 @@
 //     warp 2, rows 32-47 [                   ...                 ]
 //     warp 3, rows 48-63 [                   ...                 ]
 #pragma once
-#include "tiles.cuh"
+#include "fragments.cuh"
 
 using u64 = unsigned long long;
 
 // The threads in a warpgroup.
-constexpr int GROUP = 4 * WARP;
+constexpr int WARPGROUP = 4 * WARP;
 constexpr int BOX = 64;
 
 // The block's dynamic shared memory, aligned to the 1024 bytes after which the swizzle repeats.
@@ -30,8 +30,8 @@ __device__ inline T& shared_memory_as() {
   return *reinterpret_cast<T*>(shared_memory);
 }
 
-__device__ inline bool leads_group() { return threadIdx.x % GROUP == 0; }
-__device__ inline int warp_in_group() { return threadIdx.x % GROUP / WARP; }
+__device__ inline bool leads_warpgroup() { return threadIdx.x % WARPGROUP == 0; }
+__device__ inline int warp_in_warpgroup() { return threadIdx.x % WARPGROUP / WARP; }
 
 // The coordinates of a box's first element, in an array of [batch, heads, rows, columns].
 struct Corner {
@@ -44,20 +44,21 @@ struct alignas(1024) SwizzledBox {
 
   // Loads one of the four fragments of this warp's rows.
   template <typename T>
-  __device__ Tile<T> read(int part) const {
-    return Tile<T>::from_lanes(own_address(part));
+  __device__ Fragment<T> read(int part) const {
+    return Fragment<T>::from_lanes(own_address(part));
   }
 
-  // Atomically adds the sums of the first `columns` columns to `totals`. Each warp sums 16 columns
-  // over all 64 rows, so the warpgroup must have synchronised since it wrote them.
+  // Atomically adds the sums of the first `columns` columns to `column_sums`. Each warp sums 16
+  // columns over all 64 rows, so the warpgroup must have synchronised since it wrote them.
   template <typename T>
-  __device__ void add_columns_to(float* totals, int columns) const {
-    const int lane = threadIdx.x % WARP, column = warp_in_group() * SIDE + lane % 8 * 2;
+  __device__ void add_columns_to(float* column_sums, int columns) const {
+    const int lane = threadIdx.x % WARP, column = warp_in_warpgroup() * SIDE + lane % 8 * 2;
     float sums[2] = {};
 #pragma unroll
     for (int i = 0; i < BOX / 4; ++i) {
       // In this order, the four rows that the warp reads at once lie on different banks.
-      const auto pair = ::load<2>(static_cast<const T*>(at(i / 2 * 8 + i % 2 + lane / 8 * 2, column)));
+      const auto pair =
+          ::load<2>(static_cast<const T*>(at(i / 2 * 8 + i % 2 + lane / 8 * 2, column)));
       sums[0] += pair[0];
       sums[1] += pair[1];
     }
@@ -65,10 +66,12 @@ struct alignas(1024) SwizzledBox {
     const bool odd = lane / 8 % 2;
     float sum = (odd ? sums[1] : sums[0]) + __shfl_xor_sync(ALL_LANES, odd ? sums[0] : sums[1], 8);
     sum += __shfl_xor_sync(ALL_LANES, sum, 16);
-    if (lane < SIDE && column < columns) atomicAdd(totals + column + odd, sum);
+    if (lane < SIDE && column < columns) atomicAdd(column_sums + column + odd, sum);
   }
 
-  __device__ const void* at(int row, int column) const { return &values[row][column ^ row % 8 * 8]; }
+  __device__ const void* at(int row, int column) const {
+    return &values[row][column ^ row % 8 * 8];
+  }
   __device__ void* at(int row, int column) { return &values[row][column ^ row % 8 * 8]; }
 
   // The address that this lane gives ldmatrix, for the fragment that is so many down and across.
@@ -77,7 +80,7 @@ struct alignas(1024) SwizzledBox {
     return shared_address(at(down * SIDE + lane % SIDE, across * SIDE + lane / SIDE * 8));
   }
 
-  __device__ u32 own_address(int part) const { return lane_address(warp_in_group(), part); }
+  __device__ u32 own_address(int part) const { return lane_address(warp_in_warpgroup(), part); }
 };
 
 // One thread's share of a warpgroup's float32 accumulator, which is 64 rows by BOXES * 64 columns.
@@ -89,14 +92,14 @@ struct Accumulator {
   float values[SIZE];
 
   __device__ static int half(int i) { return i / 2 % 2; }
-  __device__ static int row(int half) { return warp_in_group() * SIDE + row_of(half); }
+  __device__ static int row(int half) { return warp_in_warpgroup() * SIDE + row_of(half); }
   __device__ static int column(int i) { return i / 4 * 8 + column_of(0) + i % 2; }
 
   __device__ float& operator[](int i) { return values[i]; }
 
   template <typename T>
-  __device__ Tile<T> rounded(int part) const {
-    return Tile<T>::of([&](int i) { return values[8 * part + i]; });
+  __device__ Fragment<T> rounded(int part) const {
+    return Fragment<T>::of([&](int i) { return values[8 * part + i]; });
   }
 
   // Rounds the accumulator to T, and writes it to shared memory.

@@ -4,9 +4,9 @@
 //
 // A block computes one head of one new token. Its threads form teams of LANES. A team takes one key
 // at a time, with PACK elements of it in each thread, and the teams take the keys in rotation. Each
-// team keeps an online softmax: its highest score (`peak`), its sum of exponentials (`total`) and
-// its weighted sum of values (`sums`). At the end, the block rescales those to one maximum and adds
-// them up.
+// team keeps an online softmax: its highest score (`row_max`), its sum of exponentials (`row_sum`)
+// and its weighted sum of values (`output`). At the end, the block rescales those to one maximum
+// and adds them up.
 #include "common.cuh"
 
 // New keys are read from `qkv` and not from the cache, so no block waits for the one that stores
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(BLOCK)
     bias += batch * bias_batch_stride + head * bias_head_stride + token * bias_token_stride;
   }
 
-  float peak = LOWEST, total = 0, sums[PACK] = {};
+  float row_max = LOWEST, row_sum = 0, output[PACK] = {};
   // Every team runs every round, even past the last key, so that all lanes reach each shuffle.
 #pragma unroll 4
   for (i64 round = last < window ? 0 : last - window + 1; round <= last; round += TEAMS) {
@@ -54,12 +54,12 @@ __global__ void __launch_bounds__(BLOCK)
     }
     score = position <= last ? score * scale : -infinity();
     if constexpr (HAS_BIAS) score += position <= last ? bias[position] : 0;
-    const float new_peak = fmaxf(peak, score);
-    const float fade = exp_for<T>(peak - new_peak), weight = exp_for<T>(score - new_peak);
-    peak = new_peak;
-    total = total * fade + weight;
+    const float new_max = fmaxf(row_max, score);
+    const float rescale = exp_for<T>(row_max - new_max), weight = exp_for<T>(score - new_max);
+    row_max = new_max;
+    row_sum = row_sum * rescale + weight;
 #pragma unroll
-    for (int i = 0; i < PACK; ++i) sums[i] = sums[i] * fade + weight * value[i];
+    for (int i = 0; i < PACK; ++i) output[i] = output[i] * rescale + weight * value[i];
   }
 
   // Of the query heads that share a head of keys and values, the first appends it to the cache.
@@ -69,15 +69,15 @@ __global__ void __launch_bounds__(BLOCK)
   }
 
   // Merges the teams. All lanes of a team have the same total, so only the first counts it.
-  const float fade = exp_for<T>(peak - reduce<BLOCK>(peak, Max()));
-  total = reduce<BLOCK>(column == 0 ? total * fade : 0, Sum());
+  const float rescale = exp_for<T>(row_max - reduce<BLOCK>(row_max, Max()));
+  row_sum = reduce<BLOCK>(column == 0 ? row_sum * rescale : 0, Sum());
   __shared__ float staged[TEAMS][LANES * PACK];
 #pragma unroll
-  for (int i = 0; i < PACK; ++i) staged[team][column + i] = sums[i] * fade;
+  for (int i = 0; i < PACK; ++i) staged[team][column + i] = output[i] * rescale;
   __syncthreads();
   if (threadIdx.x >= WIDTH) return;
   float sum = 0;
   for (int other = 0; other < TEAMS; ++other) sum += staged[other][threadIdx.x];
   // The total is 0 if the bias hides every key.
-  out[i64(blockIdx.x) * WIDTH + threadIdx.x] = T(total == 0 ? 0 : sum / total);
+  out[i64(blockIdx.x) * WIDTH + threadIdx.x] = T(row_sum == 0 ? 0 : sum / row_sum);
 }

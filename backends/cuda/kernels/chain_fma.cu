@@ -121,10 +121,10 @@ __device__ inline void sum_gradients(float* sums, bool is_first_tile, const Row<
 // An optimisation barrier. The compiler would keep each erf from forward and spill registers, and
 // this makes it recompute them.
 template <typename Activation>
-__device__ inline float forgotten(float x) { return x; }
+__device__ inline float opaque(float x) { return x; }
 
 template <>
-__device__ inline float forgotten<gelu_exact>(float x) {
+__device__ inline float opaque<gelu_exact>(float x) {
   asm volatile("" : "+f"(x));
   return x;
 }
@@ -145,7 +145,7 @@ __device__ inline Row<L::IN> backward_from(const Row<L::IN>& x, const Link* link
   for (int j = 0; j < L::OUT; ++j) {
     using Activation = typename L::Activation;
     // ReLU's output serves as well as its input, and is in registers anyway.
-    const float kept = is_relu<Activation> ? y[j] : forgotten<Activation>(sums[j]);
+    const float kept = is_relu<Activation> ? y[j] : opaque<Activation>(sums[j]);
     grad[j] = Activation::template backward<float>(grad[j], kept);
   }
   const bool is_first_tile = row < i64(gridDim.x) * TILE_ROWS;
@@ -163,7 +163,8 @@ __device__ inline Row<L::IN> backward_from(const Row<L::IN>& x, const Link* link
 
 template <bool WANTS_DX, typename First, typename... Rest>
 __global__ void __launch_bounds__(TILE_ROWS)
-    fma_chain_backward(const __grid_constant__ Pass<float> pass, const __grid_constant__ Chain chain) {
+    fma_chain_backward(const __grid_constant__ Pass<float> pass,
+                       const __grid_constant__ Chain chain) {
   __shared__ Staged staged;
   for (i64 top = i64(blockIdx.x) * TILE_ROWS; top < pass.rows; top += i64(gridDim.x) * TILE_ROWS) {
     const i64 row = top + threadIdx.x;

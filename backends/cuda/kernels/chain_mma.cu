@@ -2,14 +2,14 @@
 //
 // The kernels are persistent. A block copies every weight to shared memory once, and then takes one
 // tile of 128 rows after another. Each of its eight warps takes 16 of those rows through every
-// Linear, as a row of the fragments of tiles.cuh. An accumulator has the layout of the next
+// Linear, as a row of the fragments of fragments.cuh. An accumulator has the layout of the next
 // product's left operand, so the hidden values never leave the warp's registers in forward.
 //
 // The weights' gradients are sums over all 128 rows. So in backward the warps stage each Linear's
 // inputs and output gradients in shared memory, and then divide the fragments of x.T @ grad among
 // themselves.
 #include "chain.cuh"
-#include "tiles.cuh"
+#include "fragments.cuh"
 
 constexpr int WARPS = BLOCK / WARP, TILE_ROWS = WARPS * SIDE;
 
@@ -39,18 +39,19 @@ struct alignas(16) Weights {
   __device__ Out affine(const In& x) const {
     Out y;
 #pragma unroll
-    for (int j = 0; j < Out::TILES; ++j) {
-      Sums sums;
+    for (int j = 0; j < Out::FRAGMENTS; ++j) {
+      WarpAccumulator accumulator;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        sums.values[i] = L::HAS_BIAS ? bias[j * SIDE + column_of(i / 2) + i % 2] : 0;
+        accumulator.values[i] = L::HAS_BIAS ? bias[j * SIDE + column_of(i / 2) + i % 2] : 0;
       }
 #pragma unroll
-      for (int i = 0; i < In::TILES; ++i) {
+      for (int i = 0; i < In::FRAGMENTS; ++i) {
         const T* corner = &matrix[i * SIDE][j * SIDE];
-        sums.add_product(x.tiles[i], Tile<T>::transposed_from_shared(corner, Out::PITCH));
+        accumulator.add_product(x.fragments[i],
+                                Fragment<T>::transposed_from_shared(corner, Out::PITCH));
       }
-      y.tiles[j] = sums.rounded<T>();
+      y.fragments[j] = accumulator.rounded<T>();
     }
     return y;
   }
@@ -59,13 +60,14 @@ struct alignas(16) Weights {
   __device__ In input_grad(const Out& grad) const {
     In dx;
 #pragma unroll
-    for (int i = 0; i < In::TILES; ++i) {
-      Sums sums = {};
+    for (int i = 0; i < In::FRAGMENTS; ++i) {
+      WarpAccumulator accumulator = {};
 #pragma unroll
-      for (int j = 0; j < Out::TILES; ++j) {
-        sums.add_product(grad.tiles[j], Tile<T>::from_shared(&matrix[i * SIDE][j * SIDE], Out::PITCH));
+      for (int j = 0; j < Out::FRAGMENTS; ++j) {
+        accumulator.add_product(grad.fragments[j],
+                                Fragment<T>::from_shared(&matrix[i * SIDE][j * SIDE], Out::PITCH));
       }
-      dx.tiles[i] = sums.rounded<T>();
+      dx.fragments[i] = accumulator.rounded<T>();
     }
     return dx;
   }
@@ -74,8 +76,9 @@ struct alignas(16) Weights {
 template <typename T, typename L>
 __device__ inline Rows<T, L::OUT> transformed(Rows<T, L::OUT> z) {
 #pragma unroll
-  for (Tile<T>& tile : z.tiles) {
-    tile = Tile<T>::of([&](int i) { return L::Activation::template forward<T>(tile[i]); });
+  for (Fragment<T>& fragment : z.fragments) {
+    fragment =
+        Fragment<T>::of([&](int i) { return L::Activation::template forward<T>(fragment[i]); });
   }
   return z;
 }
@@ -127,7 +130,7 @@ __device__ inline void sum_gradients(float* partials, bool is_first_tile, const 
   using In = Rows<T, L::IN>;
   using Out = Rows<T, L::OUT>;
   constexpr u32 ONES = is_bf16<T> ? 0x3F803F80u : 0x3C003C00u;
-  const Tile<T> ones{{ONES, ONES, ONES, ONES}};
+  const Fragment<T> ones{{ONES, ONES, ONES, ONES}};
   T *inputs = staged, *grads = staged + TILE_ROWS * In::PITCH;
   __syncthreads();
   x.to_shared(inputs, warp_top());
@@ -135,8 +138,9 @@ __device__ inline void sum_gradients(float* partials, bool is_first_tile, const 
   __syncthreads();
 
 #pragma unroll 1
-  for (int tile = threadIdx.x / WARP; tile < In::TILES * Out::TILES; tile += WARPS) {
-    const int top = tile / Out::TILES * SIDE, left = tile % Out::TILES * SIDE;
+  for (int fragment = threadIdx.x / WARP; fragment < In::FRAGMENTS * Out::FRAGMENTS;
+       fragment += WARPS) {
+    const int top = fragment / Out::FRAGMENTS * SIDE, left = fragment % Out::FRAGMENTS * SIDE;
     const bool sums_bias = L::HAS_BIAS && top == 0;
     // The earlier sums are loaded before the products and added after, which hides the latency.
     Pack<float, 2> earlier[4] = {}, earlier_bias[4] = {};
@@ -150,20 +154,22 @@ __device__ inline void sum_gradients(float* partials, bool is_first_tile, const 
       if (!is_first_tile && holds_bias(pair)) earlier_bias[pair] = load<2>(place(0, pair));
     }
 
-    Sums sums = {}, bias_sums = {};
+    WarpAccumulator accumulator = {}, bias_accumulator = {};
 #pragma unroll
     for (int row = 0; row < TILE_ROWS; row += SIDE) {
-      const Tile<T> right = Tile<T>::transposed_from_shared(grads + row * Out::PITCH + left, Out::PITCH);
-      sums.add_product(Tile<T>::transposed_from_shared(inputs + row * In::PITCH + top, In::PITCH), right);
-      if (sums_bias) bias_sums.add_product(ones, right);
+      const Fragment<T> right =
+          Fragment<T>::transposed_from_shared(grads + row * Out::PITCH + left, Out::PITCH);
+      accumulator.add_product(
+          Fragment<T>::transposed_from_shared(inputs + row * In::PITCH + top, In::PITCH), right);
+      if (sums_bias) bias_accumulator.add_product(ones, right);
     }
 
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        earlier[pair].values[i] += sums.values[2 * pair + i];
-        earlier_bias[pair].values[i] += bias_sums.values[2 * pair + i];
+        earlier[pair].values[i] += accumulator.values[2 * pair + i];
+        earlier_bias[pair].values[i] += bias_accumulator.values[2 * pair + i];
       }
       earlier[pair].store(place(1 + top + row_of(pair), pair));
       if (holds_bias(pair)) earlier_bias[pair].store(place(0, pair));
@@ -175,8 +181,8 @@ __device__ inline void sum_gradients(float* partials, bool is_first_tile, const 
 // Returns the gradient of x. Rows past the end have gradients of zero, so they add nothing.
 template <typename T, bool WANTS_DX, typename L, typename... Rest>
 __device__ inline Rows<T, L::IN> backward_from(const Rows<T, L::IN>& x, const void* memory,
-                                            const Link* links, i64 top, const Pass<T>& pass,
-                                            T* staged) {
+                                               const Link* links, i64 top, const Pass<T>& pass,
+                                               T* staged) {
   using Activation = typename L::Activation;
   const auto* own = static_cast<const Weights<T, L>*>(memory);
   const auto z = own->affine(x), y = transformed<T, L>(z);
@@ -187,12 +193,12 @@ __device__ inline Rows<T, L::IN> backward_from(const Rows<T, L::IN>& x, const vo
     grad = Rows<T, L::OUT>::of(pass.grad, top, pass.rows);
   }
 #pragma unroll
-  for (int j = 0; j < Rows<T, L::OUT>::TILES; ++j) {
+  for (int j = 0; j < Rows<T, L::OUT>::FRAGMENTS; ++j) {
     // ReLU's output serves as well as its input, and is in registers anyway.
-    const Tile<T> kept = is_relu<Activation> ? y.tiles[j] : z.tiles[j].forgotten();
-    const Tile<T> given = grad.tiles[j];
-    grad.tiles[j] =
-        Tile<T>::of([&](int i) { return Activation::template backward<T>(given[i], kept[i]); });
+    const Fragment<T> kept = is_relu<Activation> ? y.fragments[j] : z.fragments[j].opaque();
+    const Fragment<T> given = grad.fragments[j];
+    grad.fragments[j] =
+        Fragment<T>::of([&](int i) { return Activation::template backward<T>(given[i], kept[i]); });
   }
   const bool is_first_tile = top < i64(gridDim.x) * TILE_ROWS;
   sum_gradients<T, L>(pass.own_partials() + links->offset, is_first_tile, x, grad, staged);
@@ -209,8 +215,8 @@ __global__ void __launch_bounds__(BLOCK)
   for (i64 start = i64(blockIdx.x) * TILE_ROWS; start < pass.rows; start += step) {
     const i64 top = start + warp_top();
     const auto x = Rows<T, First::IN>::of(pass.x, top, pass.rows);
-    const auto dx =
-        backward_from<T, WANTS_DX, First, Rest...>(x, shared_memory, chain.links, top, pass, staged);
+    const auto dx = backward_from<T, WANTS_DX, First, Rest...>(x, shared_memory, chain.links, top,
+                                                               pass, staged);
     if (WANTS_DX) dx.store(pass.dx, top, pass.rows);
   }
 }

@@ -169,9 +169,6 @@ __device__ inline float reduce(float value, Combine combine) {
   return value;
 }
 
-// For a variance that has overflowed: dividing by infinity would quietly give zeros.
-__device__ inline float nan_if_infinite(float x) { return x == infinity() ? not_a_number() : x; }
-
 // exp(x), for a result that will be stored as T. The hardware's approximate exponential is more
 // than accurate enough when the result is rounded to 16 bits.
 template <typename T>

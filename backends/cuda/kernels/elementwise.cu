@@ -39,7 +39,8 @@ struct Position {
 #pragma unroll
     for (int axis = 0; axis < AXES - 1; ++axis) {
       // 32-bit division is several times quicker.
-      const i64 outer = all.size >> 32 ? index / all.shape[axis] : u32(index) / u32(all.shape[axis]);
+      const i64 outer =
+          all.size >> 32 ? index / all.shape[axis] : u32(index) / u32(all.shape[axis]);
       along[axis] = index - outer * all.shape[axis];
       index = outer;
     }
@@ -102,10 +103,12 @@ __global__ void __launch_bounds__(BLOCK) elementwise(const __grid_constant__ Ope
 
 // The same, for operands whose rows are aligned to PER_THREAD elements or are broadcast.
 template <typename Op, int AXES, typename T, typename Out, typename A, typename B, typename C>
-__global__ void __launch_bounds__(BLOCK) elementwise_by_packs(const __grid_constant__ Operands all) {
+__global__ void __launch_bounds__(BLOCK)
+    elementwise_by_packs(const __grid_constant__ Operands all) {
   if (global_thread() * PER_THREAD >= all.size) return;
   const Position<AXES> at(global_thread() * PER_THREAD, all);
-  const auto a = at.template read_neighbours<T, A>(all.a), b = at.template read_neighbours<T, B>(all.b),
+  const auto a = at.template read_neighbours<T, A>(all.a),
+             b = at.template read_neighbours<T, B>(all.b),
              c = at.template read_neighbours<T, C>(all.c);
   Pack<Out, PER_THREAD> results;
 #pragma unroll

@@ -15,10 +15,10 @@
 //             | x | x | x |
 //             +---+---+---+
 //
-// Forward uses an online softmax. Each query keeps its highest score so far (`peaks`), its sum of
-// exponentials (`totals`) and its weighted sum of values (`mixed`), and both sums are rescaled when
-// the maximum rises. It saves each query's log-sum-exp L in `memo`, from which backward recomputes
-// the weights P. Leaving out masks and dropout:
+// Forward uses an online softmax. Each query keeps its highest score so far (`row_maxes`), its sum
+// of exponentials (`row_sums`) and its weighted sum of values (`output`), and both sums are
+// rescaled when the maximum rises. It saves each query's log-sum-exp L in `lse`, from which
+// backward recomputes the weights P. Leaving out masks and dropout:
 //
 //     P  = exp(scale * Q @ K.T - L)        O  = P @ V              D  = rowsum(dO * O)
 //     dS = P * (dO @ V.T - D)              dV = P.T @ dO
@@ -57,11 +57,11 @@ __device__ inline float quick_exp2(float x) {
 }
 
 // A score as an exponent of 2. With DENSE masks the score is already scaled, and the row's maximum
-// is subtracted before the change of base, which a huge bias could overflow. Otherwise `peak` is
+// is subtracted before the change of base, which a huge bias could overflow. Otherwise `row_max` is
 // unused.
 template <int MASKING>
-__device__ inline float exponent(const Problem& problem, float score, float peak) {
-  return MASKING == DENSE ? (score - peak) * LOG2_E : score * (problem.scale * LOG2_E);
+__device__ inline float exponent(const Problem& problem, float score, float row_max) {
+  return MASKING == DENSE ? (score - row_max) * LOG2_E : score * (problem.scale * LOG2_E);
 }
 
 // Reduces over the four lanes that share a row of the accumulator.
@@ -71,27 +71,28 @@ __device__ inline float along_row(float value, Combine combine) {
   return combine(value, __shfl_xor_sync(ALL_LANES, value, 2));
 }
 
-// Starts `result = a @ b.T`, which `finish_products` waits for.
+// Starts `result = a @ b.T`, which `wgmma_wait` waits for.
 template <typename T, int BOXES>
-__device__ inline void start_product(Square& result, const Panel<BOXES>& a, const Panel<BOXES>& b) {
-  begin_products();
+__device__ inline void start_product(Tile& result, const Panel<BOXES>& a, const Panel<BOXES>& b) {
+  wgmma_fence();
 #pragma unroll
   for (int i = 0; i < BOXES; ++i) result.multiply<true, T>(a.boxes[i], &b.boxes[i], i > 0);
-  commit_products();
+  wgmma_commit();
 }
 
 // RoPE's backward, in place in shared memory. Each warp rotates its own rows, of the first `rows`.
 // A row of `table` has a token's cosines and then its sines, and `width` is a multiple of 16.
 template <typename T, int BOXES>
-__device__ inline void rotate_back(Panel<BOXES>& panel, const float* __restrict__ table, int rows, int width) {
+__device__ inline void rope_backward(Panel<BOXES>& panel, const float* __restrict__ table, int rows,
+                                     int width) {
   const auto eight_at = [&](int row, int column) {
     return static_cast<T*>(panel.boxes[column / BOX].at(row, column % BOX));
   };
   __syncwarp();
 #pragma unroll
-  for (int turn = 0; turn < 2 * BOXES; ++turn) {
-    const int piece = turn * WARP + threadIdx.x % WARP, column = piece % (4 * BOXES) * 8;
-    const int row = warp_in_group() * SIDE + piece / (4 * BOXES);
+  for (int pass = 0; pass < 2 * BOXES; ++pass) {
+    const int chunk = pass * WARP + threadIdx.x % WARP, column = chunk % (4 * BOXES) * 8;
+    const int row = warp_in_warpgroup() * SIDE + chunk / (4 * BOXES);
     if (row >= rows || column >= width / 2) continue;
     T *const first = eight_at(row, column), *const second = eight_at(row, column + width / 2);
     const auto a = load<8>(first), b = load<8>(second);
@@ -113,45 +114,48 @@ __device__ inline void rotate_back(Panel<BOXES>& panel, const float* __restrict_
 
 // The accumulators for 64 rows of one head's O, dQ, dK or dV.
 template <typename T, int BOXES>
-struct PanelSums {
-  Square squares[BOXES];
+struct PanelAccumulator {
+  Tile tiles[BOXES];
 
   // Starts adding `a @ b`.
-  __device__ void add_product(const Square& a, const Panel<BOXES>& b) {
+  __device__ void add_product(const Tile& a, const Panel<BOXES>& b) {
 #pragma unroll
-    for (int i = 0; i < BOXES; ++i) squares[i].template add_product<T>(a, b.boxes[i]);
+    for (int i = 0; i < BOXES; ++i) tiles[i].template add_product<T>(a, b.boxes[i]);
   }
 
   __device__ void pin() {
 #pragma unroll
-    for (Square& square : squares) square.pin();
+    for (Tile& tile : tiles) tile.pin();
   }
 
   // Multiplies each of the thread's two rows by its own factor.
   __device__ void scale(float upper, float lower) {
 #pragma unroll
-    for (Square& square : squares) {
+    for (Tile& tile : tiles) {
 #pragma unroll
-      for (int i = 0; i < Square::SIZE; ++i) square[i] *= Square::half(i) ? lower : upper;
+      for (int i = 0; i < Tile::SIZE; ++i) tile[i] *= Tile::half(i) ? lower : upper;
     }
   }
 
   // The epilogue: rounds the result into `panel`, and stores it from there. Given a `table`, it
-  // first applies RoPE's backward. Given `totals`, it adds the column sums to this head's part of
-  // them, which is the gradient of the bias of the Linear that made q, k and v.
-  __device__ void store(Panel<BOXES>& panel, const TensorMap& map, Corner at, const Problem& problem,
-                        const float* table = nullptr, float* totals = nullptr) {
+  // first applies RoPE's backward. Given `column_sums`, it adds the column sums to this head's part
+  // of them, which is the gradient of the bias of the Linear that made q, k and v.
+  __device__ void store(Panel<BOXES>& panel, const TensorMap& map, Corner at,
+                        const Problem& problem, const float* table = nullptr,
+                        float* column_sums = nullptr) {
     const int width = problem.width;
 #pragma unroll
-    for (int i = 0; i < BOXES; ++i) squares[i].template write_to<T>(&panel.boxes[i]);
-    if (table) rotate_back<T>(panel, table + i64(at.row) * width, problem.keys - at.row, width);
-    show_to_copy_engine();
+    for (int i = 0; i < BOXES; ++i) tiles[i].template write_to<T>(&panel.boxes[i]);
+    if (table) rope_backward<T>(panel, table + i64(at.row) * width, problem.keys - at.row, width);
+    fence_proxy_async();
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < BOXES; ++i) {
       Box& box = panel.boxes[i];
       if (copies_boxes()) box.store(map, {at.row, i * BOX, at.head, at.batch});
-      if (totals) box.add_columns_to<T>(totals + at.head * width + i * BOX, width - i * BOX);
+      if (column_sums) {
+        box.add_columns_to<T>(column_sums + at.head * width + i * BOX, width - i * BOX);
+      }
     }
   }
 };
@@ -160,7 +164,8 @@ struct PanelSums {
 template <int BOXES, int MASKING>
 struct QueryBlock {
   const Problem& problem;
-  Stages<BOXES, QueryStats<MASKING>>& shared = shared_memory_as<Stages<BOXES, QueryStats<MASKING>>>();
+  Stages<BOXES, QueryStats<MASKING>>& shared =
+      shared_memory_as<Stages<BOXES, QueryStats<MASKING>>>();
   Corner at = own_corner(true, problem.queries, problem.heads, problem.query_tail);
   Strip<MASKING, false> strip = {problem, at.batch, at.row};
   int2 boxes = strip.boxes();
@@ -169,69 +174,73 @@ struct QueryBlock {
   __device__ int left(int step) const { return (boxes.x + step) * BOX; }
 
   __device__ void stream(int step) {
-    shared.stream(step, steps(), problem.k, problem.v, {left(step), 0, at.head / problem.group, at.batch});
+    shared.stream(step, steps(), problem.k, problem.v,
+                  {left(step), 0, at.head / problem.group, at.batch});
   }
 
-  // The entry of `memo` for one of the thread's two rows, or null past the last query. It holds the
+  // The entry of `lse` for one of the thread's two rows, or null past the last query. It holds the
   // log-sum-exp; or with DENSE masks, the logarithm of the sum and then the maximum.
-  __device__ float* memo_of(float* memo, int half) const {
-    const int query = at.row + Square::row(half);
+  __device__ float* lse_of(float* lse, int half) const {
+    const int query = at.row + Tile::row(half);
     const i64 row = problem.head_index(at) * problem.queries + query;
-    return query < problem.queries ? memo + row * (MASKING == DENSE ? 2 : 1) : nullptr;
+    return query < problem.queries ? lse + row * (MASKING == DENSE ? 2 : 1) : nullptr;
   }
 };
 
-// Forward: writes O to `out`, and what backward needs to `memo`. DROPS is whether there is dropout.
+// Forward: writes O to `out`, and what backward needs to `lse`. DROPS is whether there is dropout.
 template <bool DROPS, int MASKING = CAUSAL, typename T = bf16, int BOXES = 1>
-__global__ void __launch_bounds__(GROUP, blocks_for(BOXES, MASKING == DENSE ? 3 : 4))
-    attention(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap out, float* memo) {
+__global__ void __launch_bounds__(WARPGROUP, blocks_for(BOXES, MASKING == DENSE ? 3 : 4))
+    attention(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap out,
+              float* lse) {
   QueryBlock<BOXES, MASKING> block = {problem};
   auto& shared = block.shared;
   shared.load_own(block.at, problem.q);
   for (int step = 0; step < STAGES; ++step) block.stream(step);
   shared.wait_for_own();
 
-  // Until a query has seen a key, a maximum of minus infinity would make `score - peak` NaN. With
-  // only a causal mask, every query sees a key in its first tile.
+  // Until a query has seen a key, a maximum of minus infinity would make `score - row_max` NaN.
+  // With only a causal mask, every query sees a key in its first tile.
   const float start = MASKING == CAUSAL ? -infinity() : LOWEST;
-  float peaks[2] = {start, start}, totals[2] = {};
-  PanelSums<T, BOXES> mixed = {};
+  float row_maxes[2] = {start, start}, row_sums[2] = {};
+  PanelAccumulator<T, BOXES> output = {};
   for (int step = 0; step < block.steps(); ++step) {
     const auto& [keys, values] = shared.streamed[step % STAGES];
     const int left = block.left(step);
     shared.wait_for(step);
-    Square weights;
+    Tile weights;
     start_product<T>(weights, shared.own[0], keys);
     // The mask is worked out while the tensor cores are busy.
     const u32 visible = block.strip.visible(left);
-    finish_products(weights);
+    wgmma_wait(weights);
     block.strip.apply(weights, visible, block.at.head, left);
 
-    // The online softmax. `fades` rescales what was summed under the old maximum.
-    float highest[2] = {-infinity(), -infinity()}, fades[2];
+    // The online softmax. `rescales` rescales what was summed under the old maximum.
+    float tile_maxes[2] = {-infinity(), -infinity()}, rescales[2];
 #pragma unroll
-    for (int i = 0; i < Square::SIZE; ++i) {
-      highest[Square::half(i)] = fmaxf(highest[Square::half(i)], weights[i]);
+    for (int i = 0; i < Tile::SIZE; ++i) {
+      tile_maxes[Tile::half(i)] = fmaxf(tile_maxes[Tile::half(i)], weights[i]);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float score = along_row(highest[half], Max());
-      const float peak = fmaxf(peaks[half], MASKING == DENSE ? score : exponent<MASKING>(problem, score, 0));
-      fades[half] = quick_exp2((peaks[half] - peak) * (MASKING == DENSE ? LOG2_E : 1));
-      peaks[half] = peak;
-      totals[half] *= fades[half];
+      const float score = along_row(tile_maxes[half], Max());
+      const float new_max =
+          fmaxf(row_maxes[half], MASKING == DENSE ? score : exponent<MASKING>(problem, score, 0));
+      rescales[half] = quick_exp2((row_maxes[half] - new_max) * (MASKING == DENSE ? LOG2_E : 1));
+      row_maxes[half] = new_max;
+      row_sums[half] *= rescales[half];
     }
 #pragma unroll
-    for (int i = 0; i < Square::SIZE; ++i) {
-      const float peak = peaks[Square::half(i)];
-      weights[i] = quick_exp2(exponent<MASKING>(problem, weights[i], peak) - (MASKING == DENSE ? 0 : peak));
-      totals[Square::half(i)] += weights[i];
+    for (int i = 0; i < Tile::SIZE; ++i) {
+      const float row_max = row_maxes[Tile::half(i)];
+      weights[i] = quick_exp2(exponent<MASKING>(problem, weights[i], row_max) -
+                              (MASKING == DENSE ? 0 : row_max));
+      row_sums[Tile::half(i)] += weights[i];
       // Dropout comes after the sum, since it does not change the softmax's denominator.
       if (DROPS) weights[i] *= block.strip.dropout(i, block.at.head, left);
     }
-    mixed.scale(fades[0], fades[1]);
-    mixed.add_product(weights, values);
-    finish_products(mixed);
+    output.scale(rescales[0], rescales[1]);
+    output.add_product(weights, values);
+    wgmma_wait(output);
     // Every warp must be done with this stage before it is refilled.
     __syncthreads();
     block.stream(step + STAGES);
@@ -239,29 +248,29 @@ __global__ void __launch_bounds__(GROUP, blocks_for(BOXES, MASKING == DENSE ? 3 
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float total = along_row(totals[half], Sum());
+    const float row_sum = along_row(row_sums[half], Sum());
     // A query that sees no key gives zeros. Its log-sum-exp is saved as infinity, which makes its
     // weights zero in backward.
-    const bool is_blind = MASKING > CAUSAL && total == 0;
-    if (float* own = block.memo_of(memo, half); own && column_of(0) == 0) {
-      own[0] = is_blind ? infinity() : log2f(total) + (MASKING == DENSE ? 0 : peaks[half]);
-      if (MASKING == DENSE) own[1] = peaks[half];
+    const bool is_blind = MASKING > CAUSAL && row_sum == 0;
+    if (float* own = block.lse_of(lse, half); own && column_of(0) == 0) {
+      own[0] = is_blind ? infinity() : log2f(row_sum) + (MASKING == DENSE ? 0 : row_maxes[half]);
+      if (MASKING == DENSE) own[1] = row_maxes[half];
     }
-    totals[half] = is_blind ? 0 : 1 / total;
+    row_sums[half] = is_blind ? 0 : 1 / row_sum;
   }
-  mixed.scale(totals[0], totals[1]);
-  mixed.store(shared.own[0], out, block.at, problem);
-  if (copies_boxes()) finish_stores();
+  output.scale(row_sums[0], row_sums[1]);
+  output.store(shared.own[0], out, block.at, problem);
+  if (copies_boxes()) tma_store_wait();
 }
 
 // The first half of backward: computes dQ, and adds dS to the gradient of the scores' bias. It also
 // fills `all_stats` for `key_gradients`, by batch, head and tile of queries.
 template <bool DROPS, int MASKING = CAUSAL, typename T = bf16, int BOXES = 1>
-__global__ void __launch_bounds__(GROUP, blocks_for(BOXES, MASKING == DENSE ? 2 : DROPS ? 3 : 4))
+__global__ void __launch_bounds__(WARPGROUP, blocks_for(BOXES, MASKING == DENSE ? 2 : 4 - DROPS))
     query_gradients(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap grad,
                     const __grid_constant__ TensorMap out, const __grid_constant__ TensorMap dq,
-                    float* memo, QueryStats<MASKING>* all_stats, const float* table, i64 table_stride,
-                    float* dq_totals) {
+                    float* lse, QueryStats<MASKING>* all_stats, const float* table,
+                    i64 table_stride, float* dq_sums) {
   QueryBlock<BOXES, MASKING> block = {problem};
   auto& shared = block.shared;
   auto& [queries, grads] = shared.own;
@@ -269,81 +278,82 @@ __global__ void __launch_bounds__(GROUP, blocks_for(BOXES, MASKING == DENSE ? 2 
   // O borrows the last stage, so that stage is first filled once D has been computed.
   for (int step = 0; step < STAGES - 1; ++step) block.stream(step);
 
-  float log_totals[2], peaks[2], mean_grads[2] = {};
+  float row_lses[2], row_maxes[2], deltas[2] = {};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float* own = block.memo_of(memo, half);
+    const float* own = block.lse_of(lse, half);
     // Infinity gives a query past the end weights of zero.
-    log_totals[half] = own ? own[0] : infinity();
-    peaks[half] = own && MASKING == DENSE ? own[1] : 0;
+    row_lses[half] = own ? own[0] : infinity();
+    row_maxes[half] = own && MASKING == DENSE ? own[1] : 0;
   }
   shared.wait_for_own();
   // D = rowsum(dO * O), which equals the mean of dO @ V.T over a row, weighted by P.
 #pragma unroll
   for (int part = 0; part < 4 * BOXES; ++part) {
-    const Box &given = grads.boxes[part / 4], &mixed = shared.own_panel(2).boxes[part / 4];
-    const Tile<T> a = given.read<T>(part % 4), b = mixed.read<T>(part % 4);
+    const Box &given = grads.boxes[part / 4], &output = shared.own_panel(2).boxes[part / 4];
+    const Fragment<T> a = given.read<T>(part % 4), b = output.read<T>(part % 4);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) mean_grads[Square::half(i)] += a[i] * b[i];
+    for (int i = 0; i < 8; ++i) deltas[Tile::half(i)] += a[i] * b[i];
   }
   auto& stats = all_stats[problem.box_index(block.at)].of;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    mean_grads[half] = along_row(mean_grads[half], Sum());
+    deltas[half] = along_row(deltas[half], Sum());
     if (column_of(0) != 0) continue;
-    stats[LOG_TOTAL][Square::row(half)] = log_totals[half];
-    stats[MEAN_GRAD][Square::row(half)] = mean_grads[half];
-    if constexpr (MASKING == DENSE) stats[PEAK][Square::row(half)] = peaks[half];
+    stats[LSE][Tile::row(half)] = row_lses[half];
+    stats[DELTA][Tile::row(half)] = deltas[half];
+    if constexpr (MASKING == DENSE) stats[ROW_MAX][Tile::row(half)] = row_maxes[half];
   }
   __syncthreads();
   block.stream(STAGES - 1);
 
-  PanelSums<T, BOXES> result = {};
+  PanelAccumulator<T, BOXES> result = {};
   for (int step = 0; step < block.steps(); ++step) {
     const auto& [keys, values] = shared.streamed[step % STAGES];
     const int left = block.left(step), head = block.at.head;
     shared.wait_for(step);
-    Square weights, score_grads;
+    Tile weights, score_grads;
     start_product<T>(weights, queries, keys);
     start_product<T>(score_grads, grads, values);
     const u32 visible = block.strip.visible(left);
-    finish_products<1>(weights);
+    wgmma_wait<1>(weights);
     block.strip.apply(weights, visible, head, left);
 #pragma unroll
-    for (int i = 0; i < Square::SIZE; ++i) {
-      const int half = Square::half(i);
-      weights[i] = quick_exp2(exponent<MASKING>(problem, weights[i], peaks[half]) - log_totals[half]);
+    for (int i = 0; i < Tile::SIZE; ++i) {
+      const int half = Tile::half(i);
+      weights[i] =
+          quick_exp2(exponent<MASKING>(problem, weights[i], row_maxes[half]) - row_lses[half]);
     }
-    finish_products(weights, score_grads);
+    wgmma_wait(weights, score_grads);
 #pragma unroll
-    for (int i = 0; i < Square::SIZE; ++i) {
+    for (int i = 0; i < Tile::SIZE; ++i) {
       const float factor = DROPS ? block.strip.dropout(i, head, left) : 1;
-      score_grads[i] = weights[i] * (score_grads[i] * factor - mean_grads[Square::half(i)]);
+      score_grads[i] = weights[i] * (score_grads[i] * factor - deltas[Tile::half(i)]);
     }
     if constexpr (MASKING == DENSE) {
-      block.strip.each_of(problem.bias_grad, head, left, [&](int i, float* total) {
-        if (weights[i] != 0) atomicAdd(total, score_grads[i]);
+      block.strip.each_of(problem.bias_grad, head, left, [&](int i, float* bias_grad) {
+        if (weights[i] != 0) atomicAdd(bias_grad, score_grads[i]);
       });
     }
     result.add_product(score_grads, keys);
-    finish_products(result);
+    wgmma_wait(result);
     __syncthreads();
     block.stream(step + STAGES);
   }
   result.scale(problem.scale, problem.scale);
-  result.store(queries, dq, block.at, problem, table + block.at.batch * table_stride, dq_totals);
-  if (copies_boxes()) finish_stores();
+  result.store(queries, dq, block.at, problem, table + block.at.batch * table_stride, dq_sums);
+  if (copies_boxes()) tma_store_wait();
 }
 
 // The second half of backward: computes dK and dV. A block keeps 64 keys and values and streams Q
 // and dO past them, so its tiles are transposed, with a row for each key. With grouped-query
 // attention, it streams the queries of every head that shares those keys.
 template <bool DROPS, int MASKING = CAUSAL, typename T = bf16, int BOXES = 1>
-__global__ void __launch_bounds__(GROUP, blocks_for(BOXES, DROPS || MASKING == DENSE ? 2 : 3))
+__global__ void __launch_bounds__(WARPGROUP, blocks_for(BOXES, DROPS || MASKING == DENSE ? 2 : 3))
     key_gradients(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap grad,
                   const __grid_constant__ TensorMap dk, const __grid_constant__ TensorMap dv,
-                  const QueryStats<MASKING>* __restrict__ all_stats, const float* table, i64 table_stride,
-                  float* dk_totals, float* dv_totals) {
+                  const QueryStats<MASKING>* __restrict__ all_stats, const float* table,
+                  i64 table_stride, float* dk_sums, float* dv_sums) {
   auto& shared = shared_memory_as<Stages<BOXES, QueryStats<MASKING>>>();
   const Corner at = own_corner(false, problem.keys, problem.shared_heads, problem.key_tail);
   shared.load_own(at, problem.k, problem.v);
@@ -352,7 +362,8 @@ __global__ void __launch_bounds__(GROUP, blocks_for(BOXES, DROPS || MASKING == D
   const int steps = boxes.y * problem.group;
   const auto queries_of = [&](int step) {
     const int head = problem.group == 1 ? 0 : step / max(boxes.y, 1);
-    return Corner{(boxes.x + step - head * boxes.y) * BOX, 0, at.head * problem.group + head, at.batch};
+    return Corner{(boxes.x + step - head * boxes.y) * BOX, 0, at.head * problem.group + head,
+                  at.batch};
   };
   const auto stream = [&](int step) {
     if (!copies_boxes()) return;
@@ -363,45 +374,47 @@ __global__ void __launch_bounds__(GROUP, blocks_for(BOXES, DROPS || MASKING == D
   shared.wait_for_own();
 
   auto& [keys, values] = shared.own;
-  PanelSums<T, BOXES> key_grads = {}, value_grads = {};
+  PanelAccumulator<T, BOXES> key_grads = {}, value_grads = {};
   for (int step = 0; step < steps; ++step) {
     const auto& [queries, grads] = shared.streamed[step % STAGES];
     const Corner from = queries_of(step);
     const auto& stats = shared.stats_of(step, all_stats + problem.box_index(from)).of;
     shared.wait_for(step);
-    Square weights, score_grads;
+    Tile weights, score_grads;
     start_product<T>(weights, keys, queries);
     start_product<T>(score_grads, values, grads);
     const u32 visible = strip.visible(from.row);
-    finish_products(weights, score_grads);
+    wgmma_wait(weights, score_grads);
     strip.apply(weights, visible, from.head, from.row);
 #pragma unroll
-    for (int i = 0; i < Square::SIZE; ++i) {
-      const int query = Square::column(i);
-      float peak = 0;
-      if constexpr (MASKING == DENSE) peak = stats[PEAK][query];
-      const float weight = quick_exp2(exponent<MASKING>(problem, weights[i], peak) - stats[LOG_TOTAL][query]);
+    for (int i = 0; i < Tile::SIZE; ++i) {
+      const int query = Tile::column(i);
+      float row_max = 0;
+      if constexpr (MASKING == DENSE) row_max = stats[ROW_MAX][query];
+      const float weight =
+          quick_exp2(exponent<MASKING>(problem, weights[i], row_max) - stats[LSE][query]);
       const float factor = DROPS ? strip.dropout(i, from.head, from.row) : 1;
       weights[i] = weight * factor;
-      score_grads[i] = weight * (score_grads[i] * factor - stats[MEAN_GRAD][query]);
+      score_grads[i] = weight * (score_grads[i] * factor - stats[DELTA][query]);
     }
     value_grads.add_product(weights, grads);
     key_grads.add_product(score_grads, queries);
-    finish_products(value_grads, key_grads);
+    wgmma_wait(value_grads, key_grads);
     __syncthreads();
     stream(step + STAGES);
   }
   key_grads.scale(problem.scale, problem.scale);
-  key_grads.store(keys, dk, at, problem, table + at.batch * table_stride, dk_totals);
-  value_grads.store(values, dv, at, problem, nullptr, dv_totals);
-  if (copies_boxes()) finish_stores();
+  key_grads.store(keys, dk, at, problem, table + at.batch * table_stride, dk_sums);
+  value_grads.store(values, dv, at, problem, nullptr, dv_sums);
+  if (copies_boxes()) tma_store_wait();
 }
 
 // For packed documents. For each 64 tokens of each sequence, a block finds the first and the last
 // token that shares a document with any of them, so that attention can skip the tiles outside.
 // Document numbers may come in any order, so the block searches its whole sequence.
 template <typename Number>
-__global__ void __launch_bounds__(BLOCK) document_spans(Span* spans, const Number* documents, i64 length) {
+__global__ void __launch_bounds__(BLOCK)
+    document_spans(Span* spans, const Number* documents, i64 length) {
   __shared__ Number numbers[BOX];
   __shared__ int count;
   __shared__ Span span;

@@ -11,7 +11,7 @@
 //     consumer 1                 | main loop 1 | epilogue 1  | main loop 3 |      time -->
 //
 // The main loop steps along the inner dimension by 64, through a ring of STAGES buffers. Each stage
-// has two mbarriers, `filled` and `emptied`. A cluster is two blocks, with one tile above the
+// has two mbarriers, `full` and `empty`. A cluster is two blocks, with one tile above the
 // other. Those need the same columns of `b`, so each block loads half of them and multicasts it to
 // both.
 //
@@ -33,22 +33,22 @@
 // A gated epilogue, such as SwiGLU, combines the two halves of the product's columns. Its tile
 // takes the left box from the first half and the right box from the second, and its results are one
 // box wide.
+//
+// The source that includes this file defines `Element` as bf16 or f16, for `a`, `b` and all the
+// epilogue's matrices.
 #pragma once
 #include "hopper.cuh"
 #include "operations.cuh"
 
 constexpr int TILE_SIDE = 2 * BOX, STAGES = 5, CLUSTER = 2, BUFFER_BOXES = 2;
 // The accumulator of half a tile: 64 rows by 128 columns.
-using Half = GroupSums<2>;
-// A warp's 16 x 16 piece of a box, of which each lane holds eight values. The source that includes
-// this file defines `Element` as bf16 or f16, for `a`, `b` and all the epilogue's matrices.
-using Fragment = Tile<Element>;
+using Half = WarpgroupAccumulator<2>;
 constexpr int BOX_FRAGMENTS = BOX / SIDE;
 
 // The mbarriers that pass one epilogue buffer back and forth. In each round the producer signals
 // that it is `ready`, and then the consumer signals that it has `written` its results there.
 struct Handover {
-  Barrier ready, written;
+  MBarrier ready, written;
 };
 
 struct Shared {
@@ -59,12 +59,12 @@ struct Shared {
   Box buffers[2][2][BUFFER_BOXES];
   Handover handovers[2][2];
   // `turn` makes the consumers run their main loops alternately.
-  Barrier filled[STAGES], emptied[STAGES], turn[2];
+  MBarrier full[STAGES], empty[STAGES], turn[2];
 };
 
 // Where the column sums of a stored matrix are added. With a pitch other than 0, each row of tiles
 // has sums of its own.
-struct Totals {
+struct ColumnSums {
   float* sums;
   i64 pitch;
 };
@@ -83,7 +83,7 @@ struct Problem {
   // The matrices that are loaded come first, and then those that are stored.
   TensorMap a, b, matrices[Epilogue::LOADS + Epilogue::STORES];
   // An entry is used only if the matrix's bit is set in `Epilogue::SUMMED`.
-  Totals totals[Epilogue::STORES];
+  ColumnSums column_sums[Epilogue::STORES];
   int height, inner, width;
   alignas(8) Epilogue epilogue;
 
@@ -113,30 +113,31 @@ __device__ inline void load_stages(Shared& shared, const Problem<Epilogue>& prob
   for (int turn = 0, count = 0; (tile = problem.corner(turn)).row >= 0; ++turn) {
     for (int inner = 0; inner < problem.inner; inner += BOX, ++count) {
       auto& stage = shared.stages[count % STAGES];
-      Barrier& filled = shared.filled[count % STAGES];
-      shared.emptied[count % STAGES].wait(count / STAGES - 1);
+      MBarrier& full = shared.full[count % STAGES];
+      shared.empty[count % STAGES].wait(count / STAGES - 1);
       // This includes the box of `b` that the other block of the cluster multicasts.
-      filled.announce(sizeof(stage));
-      stage.a[0].load(problem.a, {tile.row, inner}, filled);
-      stage.a[1].load(problem.a, {tile.row + BOX, inner}, filled);
+      full.arrive_expect_tx(sizeof(stage));
+      stage.a[0].load(problem.a, {tile.row, inner}, full);
+      stage.a[1].load(problem.a, {tile.row + BOX, inner}, full);
       const int column = tile.column + own * (Epilogue::GATED ? problem.width : BOX);
       const Corner at = Epilogue::TRANSPOSED ? Corner{column, inner} : Corner{inner, column};
-      stage.b[own].load_for_pair(problem.b, at, filled);
+      stage.b[own].load_multicast(problem.b, at, full);
     }
   }
 }
 
 // The producer's side of the epilogue: for each consumer, one thread loads and stores its boxes.
 template <typename Epilogue>
-__device__ inline void serve_buffers(Shared& shared, const Problem<Epilogue>& problem, int warpgroup) {
+__device__ inline void serve_buffers(Shared& shared, const Problem<Epilogue>& problem,
+                                     int warpgroup) {
   using P = Problem<Epilogue>;
   const auto corner_of = [](Corner subtile, int half, int box) {
     return Corner{subtile.row + half * BOX, subtile.column + box % P::BOXES * BOX};
   };
   const auto hand_over = [&](int half, Corner subtile, bool is_first_round) {
     const bool loads = P::LOADED > 0 && is_first_round && subtile.row >= 0;
-    Barrier& ready = shared.handovers[warpgroup][half].ready;
-    ready.announce(loads ? P::LOADED * sizeof(Box) : 0);
+    MBarrier& ready = shared.handovers[warpgroup][half].ready;
+    ready.arrive_expect_tx(loads ? P::LOADED * sizeof(Box) : 0);
     for (int box = 0; loads && box < P::LOADED; ++box) {
       const TensorMap& matrix = problem.matrices[box / P::BOXES];
       shared.buffers[warpgroup][half][box].load(matrix, corner_of(subtile, half, box), ready);
@@ -146,7 +147,8 @@ __device__ inline void serve_buffers(Shared& shared, const Problem<Epilogue>& pr
   for (int half = 0; half < 2; ++half) hand_over(half, subtile, true);
   for (int round = 0; subtile.row >= 0; ++round) {
     const bool is_last = round % P::ROUNDS == P::ROUNDS - 1;
-    const Corner next = is_last ? problem.subtile_corner(warpgroup, round / P::ROUNDS + 1) : subtile;
+    const Corner next =
+        is_last ? problem.subtile_corner(warpgroup, round / P::ROUNDS + 1) : subtile;
     for (int half = 0; half < 2; ++half) {
       shared.handovers[warpgroup][half].written.wait(round);
       for (int i = 0; i < BUFFER_BOXES; ++i) {
@@ -155,7 +157,7 @@ __device__ inline void serve_buffers(Shared& shared, const Problem<Epilogue>& pr
         const TensorMap& matrix = problem.matrices[Epilogue::LOADS + box / P::BOXES];
         shared.buffers[warpgroup][half][i].store(matrix, corner_of(subtile, half, box));
       }
-      finish_stores();
+      tma_store_wait();
       hand_over(half, next, is_last);
     }
     subtile = next;
@@ -167,7 +169,7 @@ __device__ inline void serve_buffers(Shared& shared, const Problem<Epilogue>& pr
 template <bool TRANSPOSED>
 __device__ inline void multiply_tile(Shared& shared, Half (&halves)[2], int turn, int steps) {
   const auto release = [&](int count) {
-    if (threadIdx.x % WARP < CLUSTER) shared.emptied[count % STAGES].arrive_in(threadIdx.x % WARP);
+    if (threadIdx.x % WARP < CLUSTER) shared.empty[count % STAGES].arrive_in(threadIdx.x % WARP);
   };
   const int first = turn * steps, warpgroup = turn % 2;
   for (Half& half : halves) half.pin();
@@ -176,17 +178,17 @@ __device__ inline void multiply_tile(Shared& shared, Half (&halves)[2], int turn
   // With a loop that might not run at all, the compiler would copy the accumulators.
   do {
     const auto& stage = shared.stages[count % STAGES];
-    shared.filled[count % STAGES].wait(count / STAGES);
-    begin_products();
+    shared.full[count % STAGES].wait(count / STAGES);
+    wgmma_fence();
     halves[0].multiply<TRANSPOSED, Element>(stage.a[0], stage.b, true);
     halves[1].multiply<TRANSPOSED, Element>(stage.a[1], stage.b, true);
-    commit_products();
+    wgmma_commit();
     // One batch of wgmma stays in flight, so it is the stage before this one that is now free.
-    finish_products<1>();
+    wgmma_wait<1>();
     if (count > first) release(count - 1);
   } while (++count < first + steps);
   shared.turn[1 - warpgroup].arrive();
-  finish_products(halves[0], halves[1]);
+  wgmma_wait(halves[0], halves[1]);
   release(count - 1);
 }
 
@@ -227,7 +229,9 @@ template <typename T, int FRAGMENTS>
 struct ColumnValues {
   Pair<T> pairs[2 * FRAGMENTS];
 
-  __device__ auto operator()(int fragment, int i) const { return pairs[2 * fragment + i / 4][i % 2]; }
+  __device__ auto operator()(int fragment, int i) const {
+    return pairs[2 * fragment + i / 4][i % 2];
+  }
 };
 
 // A lane's share of a vector with a value for each row.
@@ -261,7 +265,7 @@ struct Subtile {
   const float* const accumulators;
   Box* const buffer;
   // Registers for the results that do not fit in the buffer, until their round comes.
-  Fragment (&waiting)[P::STORED][BOX_FRAGMENTS];
+  Fragment<Element> (&waiting)[P::STORED][BOX_FRAGMENTS];
 
   // A lane holds two rows, and a pair of columns in every eight.
   __device__ int row(int which) const { return corner.row + Half::row(which); }
@@ -295,12 +299,12 @@ struct Subtile {
     return {{{left + row(0) * row_stride, left + row(1) * row_stride}}};
   }
 
-  __device__ Fragment load(int matrix, int fragment) const {
+  __device__ Fragment<Element> load(int matrix, int fragment) const {
     const Box& box = buffer[matrix * P::BOXES + fragment / BOX_FRAGMENTS];
     return box.read<Element>(fragment % BOX_FRAGMENTS);
   }
 
-  __device__ void store(int matrix, int fragment, const Fragment& values) const {
+  __device__ void store(int matrix, int fragment, const Fragment<Element>& values) const {
     const int box = matrix * P::BOXES + fragment / BOX_FRAGMENTS;
     if (box < BUFFER_BOXES) {
       buffer[box].write(fragment % BOX_FRAGMENTS, values);
@@ -331,12 +335,12 @@ struct Subtile {
     if (rows < BOX) {
       for (int i = 0; i < BUFFER_BOXES; ++i) buffer[i].clear_rows_from(rows);
     }
-    sync_group();
+    sync_warpgroup();
 #pragma unroll
     for (int i = 0; i < BUFFER_BOXES; ++i) {
       if (!is_summed(i)) continue;
       const int left = corner.column + (first + i) % P::BOXES * BOX;
-      const auto [sums, pitch] = problem.totals[(first + i) / P::BOXES];
+      const auto [sums, pitch] = problem.column_sums[(first + i) / P::BOXES];
       float* own = sums + corner.row / TILE_SIDE * pitch + left;
       buffer[i].template add_columns_to<Element>(own, problem.width - left);
     }
@@ -354,7 +358,7 @@ __device__ inline void consume(Shared& shared, const Problem<Epilogue>& problem,
     multiply_tile<Epilogue::TRANSPOSED>(shared, halves, turn, (problem.inner + BOX - 1) / BOX);
 #pragma unroll 1
     for (int across = 0; across < P::SUBTILES; ++across, rounds += P::ROUNDS) {
-      Fragment waiting[2][P::STORED][BOX_FRAGMENTS];
+      Fragment<Element> waiting[2][P::STORED][BOX_FRAGMENTS];
 #pragma unroll
       for (int round = 0; round < P::ROUNDS; ++round) {
         // The halves alternate, so that one is worked on while TMA serves the other.
@@ -371,7 +375,7 @@ __device__ inline void consume(Shared& shared, const Problem<Epilogue>& problem,
             subtile.write_waiting(round);
           }
           subtile.add_column_sums(round);
-          show_to_copy_engine();
+          fence_proxy_async();
           handover.written.arrive();
         }
       }
@@ -390,24 +394,24 @@ template <typename Epilogue>
 __device__ inline void matmul(const Problem<Epilogue>& problem) {
   Shared& shared = shared_memory_as<Shared>();
   if (threadIdx.x < STAGES) {
-    shared.filled[threadIdx.x].init(1);
+    shared.full[threadIdx.x].init(1);
     // A stage is empty when each warp of one consumer has released it, in both blocks.
-    shared.emptied[threadIdx.x].init(CLUSTER * GROUP / WARP);
+    shared.empty[threadIdx.x].init(CLUSTER * WARPGROUP / WARP);
   }
   if (threadIdx.x < 4) {
     shared.handovers[threadIdx.x / 2][threadIdx.x % 2].ready.init(1);
-    shared.handovers[threadIdx.x / 2][threadIdx.x % 2].written.init(GROUP);
+    shared.handovers[threadIdx.x / 2][threadIdx.x % 2].written.init(WARPGROUP);
   }
-  if (threadIdx.x < 2) shared.turn[threadIdx.x].init(GROUP);
+  if (threadIdx.x < 2) shared.turn[threadIdx.x].init(WARPGROUP);
   sync_cluster();
   // The shuffle tells the compiler that all lanes of a warp have the same value.
-  const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / GROUP, 0);
+  const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
   if (warpgroup == 2) {
     // The producer needs few registers, and gives the rest to the consumers.
     lower_registers_to<40>();
     if (threadIdx.x % WARP == 0) {
-      if (warp_in_group() < 2) serve_buffers(shared, problem, warp_in_group());
-      if (warp_in_group() == 2) load_stages(shared, problem);
+      if (warp_in_warpgroup() < 2) serve_buffers(shared, problem, warp_in_warpgroup());
+      if (warp_in_warpgroup() == 2) load_stages(shared, problem);
     }
   } else {
     raise_registers_to<232>();

@@ -25,18 +25,18 @@ __global__ void __launch_bounds__(WIDE_BLOCK)
 template <typename T>
 struct RunningSoftmax {
   // The maximum starts finite, so that a run of -inf logits makes no NaN.
-  float peak = LOWEST, total = 0, sum = 0;
+  float row_max = LOWEST, row_sum = 0, sum = 0;
 
   template <int N>
   __device__ void add(const Pack<T, N>& logits) {
-    float new_peak = peak;
+    float new_max = row_max;
 #pragma unroll
-    for (int i = 0; i < N; ++i) new_peak = fmaxf(new_peak, logits[i]);
-    total *= exp_for<T>(peak - new_peak);
-    peak = new_peak;
+    for (int i = 0; i < N; ++i) new_max = fmaxf(new_max, logits[i]);
+    row_sum *= exp_for<T>(row_max - new_max);
+    row_max = new_max;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      total += exp_for<T>(logits[i] - peak);
+      row_sum += exp_for<T>(logits[i] - row_max);
       sum += logits[i];
     }
   }
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(THREADS)
   logits += row * pitch;
   grad += row * grad_pitch;
 
-  float peak = 0, total = 1, loss = 0;
+  float row_max = 0, row_sum = 1, loss = 0;
   if (counted) {
     const float chosen = valid ? float(logits[target]) : not_a_number();
     RunningSoftmax<T> running;
@@ -64,9 +64,9 @@ __global__ void __launch_bounds__(THREADS)
       running.add(load<PACK>(logits + at));
     }
     if (leftover < classes) running.add(load<1>(logits + leftover));
-    peak = reduce<THREADS>(running.peak, Max());
-    total = reduce<THREADS>(running.total * exp_for<T>(running.peak - peak), Sum());
-    loss = logf(total) - (chosen - peak);
+    row_max = reduce<THREADS>(running.row_max, Max());
+    row_sum = reduce<THREADS>(running.row_sum * exp_for<T>(running.row_max - row_max), Sum());
+    loss = logf(row_sum) - (chosen - row_max);
     if (SMOOTHS) loss += smoothing * (chosen - reduce<THREADS>(running.sum, Sum()) / classes);
     // Every thread must have read the target's logit before any overwrites it.
     __syncthreads();
@@ -76,12 +76,13 @@ __global__ void __launch_bounds__(THREADS)
     if (counted && !valid) fault->report(what, target, classes);
   }
 
-  const float share = valid ? 1 / *denominator : not_a_number(), scale = share / total;
+  const float share = valid ? 1 / *denominator : not_a_number(), scale = share / row_sum;
   const float spread = SMOOTHS ? share * smoothing / classes : 0;
   const float on_target = SMOOTHS ? share * (1 - smoothing) + spread : share;
   const int target_at = int(target);
   const auto gradient = [&](float logit, int at) {
-    return counted ? exp_for<T>(logit - peak) * scale - (at == target_at ? on_target : spread) : 0;
+    return counted ? exp_for<T>(logit - row_max) * scale - (at == target_at ? on_target : spread)
+                   : 0;
   };
 #pragma unroll 2
   for (int at = threadIdx.x * PACK; at < packed_end; at += THREADS * PACK) {

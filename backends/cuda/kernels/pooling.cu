@@ -83,7 +83,8 @@ __global__ void __launch_bounds__(BLOCK)
   const Pixel own = Pixel::of(at, all.down.out, all.across.out, all.channels);
   if (taps == nullptr) {
     const bool is_long = all.down.kernel * all.across.kernel > LONGEST_FLOAT_SUM;
-    (is_long ? average<double, PACK>(x, all, own) : average<float, PACK>(x, all, own)).store(y + at);
+    auto means = is_long ? average<double, PACK>(x, all, own) : average<float, PACK>(x, all, own);
+    means.store(y + at);
     return;
   }
   float results[PACK];

@@ -21,7 +21,8 @@ __device__ inline i64 own_row() {
 // A row in which every key is hidden gives zeros.
 template <typename Out, typename In, int LANES>
 __global__ void __launch_bounds__(BLOCK)
-    softmax(Out* __restrict__ y, const In* __restrict__ x, Mask mask, i64 rows, i64 width, float scale) {
+    softmax(Out* __restrict__ y, const In* __restrict__ x, Mask mask, i64 rows, i64 width,
+            float scale) {
   const i64 row = own_row<LANES>(), lane = threadIdx.x % LANES;
   if (row >= rows) return;
   const i64 query = row % mask.queries, head = row / mask.queries % mask.heads;
@@ -36,15 +37,15 @@ __global__ void __launch_bounds__(BLOCK)
     return hidden ? -infinity() : __fmul_rn(float(x[row * width + key]), scale);
   };
 
-  float peak = -infinity(), total = 0;
-  for (i64 key = lane; key < width; key += LANES) peak = fmaxf(peak, score(key));
-  peak = reduce<LANES>(peak, Max());
-  if (peak == -infinity()) peak = 0;
-  for (i64 key = lane; key < width; key += LANES) total += exp_for<Out>(score(key) - peak);
-  total = reduce<LANES>(total, Sum());
-  const float inverse = total == 0 ? 0 : 1 / total;
+  float row_max = -infinity(), row_sum = 0;
+  for (i64 key = lane; key < width; key += LANES) row_max = fmaxf(row_max, score(key));
+  row_max = reduce<LANES>(row_max, Max());
+  if (row_max == -infinity()) row_max = 0;
+  for (i64 key = lane; key < width; key += LANES) row_sum += exp_for<Out>(score(key) - row_max);
+  row_sum = reduce<LANES>(row_sum, Sum());
+  const float inverse = row_sum == 0 ? 0 : 1 / row_sum;
   for (i64 key = lane; key < width; key += LANES) {
-    y[row * width + key] = Out(exp_for<Out>(score(key) - peak) * inverse);
+    y[row * width + key] = Out(exp_for<Out>(score(key) - row_max) * inverse);
   }
 }
 

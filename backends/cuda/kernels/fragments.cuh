@@ -1,7 +1,7 @@
 // Tensor-core fragments: 16 x 16 matrices spread over the registers of one warp, with ldmatrix to
 // load them and mma.sync to multiply them. That works for f16 from sm_75 on, and bf16 from sm_80.
 //
-// A fragment (`Tile`) has four 8 x 8 quarters. In each quarter, a lane holds one pair of adjacent
+// A fragment has four 8 x 8 quarters. In each quarter, a lane holds one pair of adjacent
 // values, packed into one register:
 //
 //          the fragment                 which lane holds each pair of a quarter
@@ -13,8 +13,8 @@
 //         +------------+------------+
 //
 // So a lane has eight values, in two rows that are 8 apart, and four adjacent lanes share a row.
-// This is the layout of the A operand of mma.m16n8k16. The float32 accumulator (`Sums`) has the
-// same layout, so one product can be rounded and fed to the next without leaving its registers.
+// This is the layout of the A operand of mma.m16n8k16. The float32 accumulator has the same layout,
+// so one product can be rounded and fed to the next without leaving its registers.
 #pragma once
 #include "common.cuh"
 
@@ -30,58 +30,60 @@ __device__ inline int column_of(int pair) { return threadIdx.x % 4 * 2 + pair / 
 
 // One lane's share of a 16 x 16 fragment of T.
 template <typename T>
-struct Tile {
+struct Fragment {
   u32 pairs[4];
 
   __device__ float operator[](int i) const { return T::from_pair(pairs[i / 2], i % 2); }
 
   // Rounds value(i) to T, for each of the lane's eight elements.
   template <typename Value>
-  __device__ static Tile of(Value value) {
-    Tile tile;
+  __device__ static Fragment of(Value value) {
+    Fragment fragment;
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
       const float high = value(2 * pair + 1);
-      tile.pairs[pair] = T::pair(value(2 * pair), high);
+      fragment.pairs[pair] = T::pair(value(2 * pair), high);
     }
-    return tile;
+    return fragment;
   }
 
-  __device__ static Tile from_shared(const T* corner, int pitch) {
+  __device__ static Fragment from_shared(const T* corner, int pitch) {
     return from_lanes(lane_address(corner, pitch));
   }
 
   // ldmatrix. Each lane gives the shared-memory address of one row of one quarter.
-  __device__ static Tile from_lanes(u32 address) {
-    Tile tile;
+  __device__ static Fragment from_lanes(u32 address) {
+    Fragment fragment;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(tile.pairs[0]), "=r"(tile.pairs[1]), "=r"(tile.pairs[2]), "=r"(tile.pairs[3])
+                 : "=r"(fragment.pairs[0]), "=r"(fragment.pairs[1]), "=r"(fragment.pairs[2]),
+                   "=r"(fragment.pairs[3])
                  : "r"(address)
                  : "memory");
-    return tile;
+    return fragment;
   }
 
-  __device__ static Tile transposed_from_shared(const T* corner, int pitch) {
+  __device__ static Fragment transposed_from_shared(const T* corner, int pitch) {
     return transposed_from_lanes(lane_address(corner, pitch));
   }
 
   // ldmatrix.trans transposes each quarter, so the two off the diagonal must also change places.
-  __device__ static Tile transposed_from_lanes(u32 address) {
-    Tile tile;
+  __device__ static Fragment transposed_from_lanes(u32 address) {
+    Fragment fragment;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(tile.pairs[0]), "=r"(tile.pairs[2]), "=r"(tile.pairs[1]), "=r"(tile.pairs[3])
+                 : "=r"(fragment.pairs[0]), "=r"(fragment.pairs[2]), "=r"(fragment.pairs[1]),
+                   "=r"(fragment.pairs[3])
                  : "r"(address)
                  : "memory");
-    return tile;
+    return fragment;
   }
 
   // The same values, behind an optimisation barrier. The compiler must then recompute whatever it
   // had derived from them, instead of keeping that in registers.
-  __device__ Tile forgotten() const {
-    Tile tile = *this;
+  __device__ Fragment opaque() const {
+    Fragment fragment = *this;
 #pragma unroll
-    for (u32& pair : tile.pairs) asm volatile("" : "+r"(pair));
-    return tile;
+    for (u32& pair : fragment.pairs) asm volatile("" : "+r"(pair));
+    return fragment;
   }
 
   __device__ void to_shared(T* corner, int pitch) const {
@@ -110,12 +112,12 @@ struct Tile {
   }
 
 // One lane's share of a 16 x 16 float32 accumulator.
-struct Sums {
+struct WarpAccumulator {
   float values[8];
 
   // Adds a @ b.T. One mma.sync gives 8 columns of the result, so each half takes its own.
   template <typename T>
-  __device__ void add_product(const Tile<T>& a, const Tile<T>& b) {
+  __device__ void add_product(const Fragment<T>& a, const Fragment<T>& b) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float* own = values + 4 * half;
@@ -139,36 +141,36 @@ struct Sums {
   }
 
   template <typename T>
-  __device__ Tile<T> rounded() const {
-    return Tile<T>::of([&](int i) { return values[i]; });
+  __device__ Fragment<T> rounded() const {
+    return Fragment<T>::of([&](int i) { return values[i]; });
   }
 };
 
 // One warp's 16 rows of a matrix N wide, as a row of fragments that is padded with zeros.
 template <typename T, int N>
 struct Rows {
-  static constexpr int TILES = (N + SIDE - 1) / SIDE, PADDED = TILES * SIDE;
+  static constexpr int FRAGMENTS = (N + SIDE - 1) / SIDE, PADDED = FRAGMENTS * SIDE;
   // The row pitch in shared memory. The eight spare elements avoid bank conflicts between rows.
   static constexpr int PITCH = PADDED + 8;
-  Tile<T> tiles[TILES];
+  Fragment<T> fragments[FRAGMENTS];
 
   // Loads the rows from `top` on, of a packed matrix in global memory that has `rows` in all.
   __device__ static Rows of(const T* matrix, i64 top, i64 rows) {
     Rows found = {};
-    each_pair(top, rows, [&](int tile, int pair, i64 at, bool has_second) {
+    each_pair(top, rows, [&](int fragment, int pair, i64 at, bool has_second) {
       if constexpr (N % 2 == 0) {
-        found.tiles[tile].pairs[pair] = *reinterpret_cast<const u32*>(matrix + at);
+        found.fragments[fragment].pairs[pair] = *reinterpret_cast<const u32*>(matrix + at);
       } else {
         const u32 second = has_second ? matrix[at + 1].bits : 0;
-        found.tiles[tile].pairs[pair] = matrix[at].bits | second << 16;
+        found.fragments[fragment].pairs[pair] = matrix[at].bits | second << 16;
       }
     });
     return found;
   }
 
   __device__ void store(T* matrix, i64 top, i64 rows) const {
-    each_pair(top, rows, [&](int tile, int pair, i64 at, bool has_second) {
-      const u32 both = tiles[tile].pairs[pair];
+    each_pair(top, rows, [&](int fragment, int pair, i64 at, bool has_second) {
+      const u32 both = fragments[fragment].pairs[pair];
       if constexpr (N % 2 == 0) {
         *reinterpret_cast<u32*>(matrix + at) = both;
       } else {
@@ -180,8 +182,8 @@ struct Rows {
 
   __device__ void to_shared(T* matrix, int top) const {
 #pragma unroll
-    for (int tile = 0; tile < TILES; ++tile) {
-      tiles[tile].to_shared(matrix + top * PITCH + tile * SIDE, PITCH);
+    for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
+      fragments[fragment].to_shared(matrix + top * PITCH + fragment * SIDE, PITCH);
     }
   }
 
@@ -190,12 +192,12 @@ struct Rows {
   template <typename Visit>
   __device__ static void each_pair(i64 top, i64 rows, Visit visit) {
 #pragma unroll
-    for (int tile = 0; tile < TILES; ++tile) {
+    for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
         const i64 row = top + row_of(pair);
-        const int column = tile * SIDE + column_of(pair);
-        if (row < rows && column < N) visit(tile, pair, row * N + column, column + 1 < N);
+        const int column = fragment * SIDE + column_of(pair);
+        if (row < rows && column < N) visit(fragment, pair, row * N + column, column + 1 < N);
       }
     }
   }
