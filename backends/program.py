@@ -4,7 +4,7 @@ Each array has a slot, which gives its layout and dtype. An instruction reads sl
 them, makes new slots as its results, and may update existing ones in place.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -48,6 +48,16 @@ def map_arguments(args: Iterable[Any], kind: type, convert: Callable[[Any], Any]
     return mapped
 
 
+def _refs_in(args: Iterable[Any]) -> list[Ref]:
+    refs = []
+    for arg in args:
+        if type(arg) is Ref:
+            refs.append(arg)
+        elif type(arg) is list:
+            refs += _refs_in(arg)
+    return refs
+
+
 @dataclass
 class Instruction:
     op: str
@@ -70,25 +80,20 @@ class Instruction:
 
     def refs(self) -> list[Ref]:
         """All that it reads or updates."""
-        refs: list[Ref] = []
-        map_arguments((*self.args, *self.updates), Ref, refs.append)
-        return refs
+        return _refs_in((*self.args, *self.updates))
 
     def with_refs(self, convert: Callable[[Ref], Ref]) -> "Instruction":
         args, updates = (map_arguments(each, Ref, convert) for each in (self.args, self.updates))
         return Instruction(self.op, tuple(args), self.results, updates, self.layers)
 
     def slots_read(self) -> list[int]:
-        slots: list[int] = []
-        map_arguments(self.args, Ref, lambda ref: slots.append(ref.slot))
-        return slots
+        return [ref.slot for ref in _refs_in(self.args)]
 
     def slots_made(self) -> list[int]:
         return [slot for slot in self.results if slot is not None]
 
-    def slots_written(self) -> Iterator[int]:
-        yield from self.slots_made()
-        yield from (ref.slot for ref in self.updates if ref is not None)
+    def slots_written(self) -> list[int]:
+        return self.slots_made() + [ref.slot for ref in self.updates if ref is not None]
 
     def slots(self) -> set[int]:
         return {*self.slots_read(), *self.slots_written()}

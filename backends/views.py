@@ -61,6 +61,8 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
 
 
 def broadcast(layout: Layout, shape: Shape) -> Layout:
+    if layout.shape == shape:
+        return layout
     if not broadcasts_to(layout.shape, shape):
         raise ShapeError(f"cannot broadcast shape {layout.shape} to {shape}")
     added = len(shape) - len(layout.shape)

@@ -89,7 +89,7 @@ def _share_work(first: Loop, second: Loop) -> bool:
 def fused(program: Program, first: Loop, second: Loop) -> Loop | None:
     """One loop with the effect of both, if there is one."""
     own = [write.place for write in first.writes] + first.loads()
-    pairs = [(a, b) for a in own for b in second.places() if a.slot == b.slot]
+    pairs = [(a, b) for a, b in itertools.product(own, second.places()) if a.slot == b.slot]
     # The best guide to how the axes match is an array that `first` writes, and then a large one.
     written = _slots(first)[1]
     pairs.sort(key=lambda pair: (pair[0].slot not in written, -first.touched(pair[0])))
@@ -147,7 +147,7 @@ def _is_race_free(loop: Loop) -> bool:
 
 
 def _fits_registers(loop: Loop) -> bool:
-    places = list(loop.places())
+    places = loop.places()
     return (
         len(loop.nodes) <= MAX_NODES
         and len(places) <= MAX_ACCESSES

@@ -8,7 +8,8 @@ and stays one when axes are split, merged or reordered. So a view costs nothing 
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from minitorch_ut.backends.group import Node
@@ -78,13 +79,13 @@ class Loop:
     def loads(self) -> list[Place]:
         return [node.detail for node in self.nodes if node.op == "load"]
 
-    def places(self) -> Iterator[Place]:
-        yield from (node.detail for node in self.nodes if node.op in ("load", "index"))
-        yield from (write.place for write in self.writes)
+    def places(self) -> list[Place]:
+        read = [node.detail for node in self.nodes if node.op in ("load", "index")]
+        return read + [write.place for write in self.writes]
 
     def touched(self, place: Place) -> int:
         """How many elements lie at `place`."""
-        return math.prod(n for n, stride in zip(self.shape, place.strides, strict=True) if stride)
+        return math.prod(itertools.compress(self.shape, place.strides))
 
     def are_disjoint(self, places: list[Place]) -> bool:
         """Whether places in one slot surely share no element, like two blocks of columns."""
@@ -101,19 +102,14 @@ class Loop:
         self, shape: Shape, steps: Steps, row_axes: int | None = None, origin: Shape = ()
     ) -> "Loop":
         """The same loop over other axes, whose first point has the old coordinates `origin`."""
-        if (
-            shape == self.shape
-            and not any(origin)
-            and all(x == (i, 1) for i, x in enumerate(steps))
-        ):
-            return dataclasses.replace(self, row_axes=row_axes)
+        unmoved = self.shape, [(axis, 1) for axis in range(len(shape))], self.row_axes
+        if (shape, steps, row_axes) == unmoved and not any(origin):
+            return self
 
         def move(place: Place) -> Place:
             slot, old, offset = place
             strides = tuple([0 if step is None else old[step[0]] * step[1] for step in steps])
-            return Place(
-                slot, strides, offset + sum(map(math.prod, zip(origin, old, strict=False)))
-            )
+            return Place(slot, strides, offset + sum(map(operator.mul, origin, old)))
 
         nodes = [
             Node(x.op, x.dtype, (), move(x.detail)) if x.op in ("load", "index") else x
@@ -124,6 +120,8 @@ class Loop:
 
     def merged(self) -> "Loop":
         """The same loop with as few axes as its strides allow, keeping rows and columns apart."""
+        if len(self.shape) == 1 and self.shape[0] > 1:
+            return self
         strides = {place.strides for place in self.places()}
         rows = len(self.shape) if self.row_axes is None else self.row_axes
         # The length of each new axis, and the innermost of its old ones.
@@ -144,6 +142,8 @@ class Loop:
         for position in reversed(range(len(self.nodes))):
             if position in needed:
                 needed.update(self.nodes[position].args)
+        if len(needed) == len(self.nodes):
+            return self
         new = {old: position for position, old in enumerate(sorted(needed))}
         nodes = [self.nodes[old] for old in new]
         return dataclasses.replace(
@@ -159,7 +159,7 @@ def appended(first: Loop, second: Loop, nodes: Nodes, loaded: dict[Place, int]) 
     writes = tuple(write._replace(node=positions[write.node]) for write in second.writes)
     # A constant, such as a mask, is shared among layers, and so says nothing of this loop's.
     layers = tuple(dict.fromkeys(first.layers * bool(first.loads()) + second.layers))
-    return dataclasses.replace(second, nodes=tuple(nodes.list), writes=writes, layers=layers)
+    return Loop(second.shape, tuple(nodes.list), writes, second.row_axes, second.partials, layers)
 
 
 def inlined(reader: Loop, place: Place, producer: Loop) -> Loop | None:

@@ -6,6 +6,10 @@
 """
 
 import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
 
 from minitorch_ut.backends.compiler.ops import OPS, Kind, arguments_of
 from minitorch_ut.backends.compiler.usage import Usage
@@ -67,7 +71,7 @@ def without_copies(program: Program) -> Program:
 
 def without_common_subexpressions(program: Program) -> Program:
     usage, state = Usage(program), set(program.state)
-    earlier: dict[str, Instruction] = {}
+    earlier: dict[Hashable, Instruction] = {}
     sources: dict[int, Source] = {}
     kept = []
     for position, instruction in enumerate(program.instructions):
@@ -77,24 +81,43 @@ def without_common_subexpressions(program: Program) -> Program:
         ):
             kept.append(instruction)
             continue
-        same = instruction.with_refs(functools.partial(_renamed_ref, program, sources))
-        read = same.slots_read()
-        # As text, 1 and 1.0 differ, and so do 0.0 and -0.0.
-        key = repr((same.op, same.args, [usage.version(slot, position) for slot in read]))
-        first = earlier.get(key)
+        same = _with_sources(program, sources, instruction)
+        versions = [usage.version(slot, position) for slot in same.slots_read()]
+        key = same.op, _as_key(same.args), *versions
         # `Recompute` repeats work on purpose, to save memory. So the first result is reused only
         # if it is cheap to keep, or is still alive here anyway.
-        floats = {slot for slot in (*read, *results) if program.slots[slot].dtype in FLOATS}
-        is_small = sum(program.slots[slot].nbytes for slot in results) <= MAX_KEPT_BYTES
-        is_cheap = not floats or (is_small and floats <= {*state, *results})
-        if first is not None and (
-            is_cheap or all(max(usage.readers[x], default=0) > position for x in first.slots_made())
+        if (first := earlier.get(key)) is not None and (
+            _is_cheap_to_keep(program, state, same)
+            or all(max(usage.readers[x], default=0) > position for x in first.slots_made())
         ):
             sources |= {x: (y, 0) for x, y in zip(results, first.slots_made(), strict=True)}
         else:
             earlier[key] = instruction
             kept.append(instruction)
     return _renamed(program, kept, sources)
+
+
+def _as_key(args: Sequence[Any]) -> Hashable:
+    """Plain values become text, where 1 and 1.0 differ, and so do 0.0 and -0.0."""
+    return tuple(
+        [
+            x if isinstance(x, (Ref, np.dtype)) else _as_key(x) if type(x) is list else repr(x)
+            for x in args
+        ]
+    )
+
+
+def _is_cheap_to_keep(program: Program, state: set[int], instruction: Instruction) -> bool:
+    results = instruction.slots_made()
+    floats = {slot for slot in instruction.slots() if program.slots[slot].dtype in FLOATS}
+    is_small = sum(program.slots[slot].nbytes for slot in results) <= MAX_KEPT_BYTES
+    return not floats or (is_small and floats.difference(results) <= state)
+
+
+def _with_sources(program: Program, sources: dict[int, Source], old: Instruction) -> Instruction:
+    if not sources or sources.keys().isdisjoint(old.slots()):
+        return old
+    return old.with_refs(functools.partial(_renamed_ref, program, sources))
 
 
 def _renamed_ref(program: Program, sources: dict[int, Source], ref: Ref) -> Ref:
@@ -106,6 +129,5 @@ def _renamed_ref(program: Program, sources: dict[int, Source], ref: Ref) -> Ref:
 
 
 def _renamed(program: Program, kept: list[Instruction], sources: dict[int, Source]) -> Program:
-    rename = functools.partial(_renamed_ref, program, sources)
-    outputs = [rename(Ref(slot, None)).slot for slot in program.outputs]
-    return program.having([each.with_refs(rename) for each in kept], outputs=outputs)
+    outputs = [_renamed_ref(program, sources, Ref(slot, None)).slot for slot in program.outputs]
+    return program.having([_with_sources(program, sources, x) for x in kept], outputs=outputs)

@@ -16,11 +16,14 @@ class Usage:
         self.readers: dict[int, list[int]] = defaultdict(list)
         self.writers: dict[int, list[int]] = defaultdict(list)
         for position, instruction in enumerate(program.instructions):
-            self.producer |= {slot: position for slot in instruction.results if slot is not None}
+            for slot in instruction.results:
+                if slot is not None:
+                    self.producer[slot] = position
             for slot in set(instruction.slots_read()):
                 self.readers[slot].append(position)
-            for slot in {ref.slot for ref in instruction.updates if ref is not None}:
-                self.writers[slot].append(position)
+            if instruction.updates:
+                for slot in {ref.slot for ref in instruction.updates if ref is not None}:
+                    self.writers[slot].append(position)
 
     def is_value(self, slot: int) -> bool:
         """Whether the program makes it and never changes it."""
