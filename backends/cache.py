@@ -31,13 +31,18 @@ def read(path: Path, identity: bytes) -> bytes | None:
 
 def write(path: Path, identity: bytes, content: bytes) -> None:
     """Replaces the file in one step, or does nothing if that cannot be done."""
-    with contextlib.suppress(OSError), replacing(path) as draft:
+    # The checksum finds a file that a crash cut short, so there is no need to wait for the disk.
+    with contextlib.suppress(OSError), replacing(path, syncs=False) as draft:
         draft.write_bytes(content + _checksum(identity, content))
+
+
+def kernel_folder() -> Path:
+    return cache_folder() / "kernels"
 
 
 def cached(identity: bytes, suffix: str, make: Callable[[], bytes]) -> bytes:
     """The result of `make()`, kept in the user's cache folder under a hash of `identity`."""
-    path = cache_folder() / (hashlib.sha256(identity).hexdigest() + suffix)
+    path = kernel_folder() / (hashlib.sha256(identity).hexdigest() + suffix)
     if (content := read(path, identity)) is None:
         write(path, identity, content := make())
     return content

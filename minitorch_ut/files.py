@@ -37,8 +37,11 @@ def explained(action: str, path: Path, kind: type[FileError] = FileError) -> Ite
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write to, which takes the place of `path` once it is all on the disk."""
+def replacing(path: Path, syncs: bool = True) -> Iterator[Path]:
+    """Gives a path to write to, which then takes the place of `path`.
+
+    With `syncs`, it does so only once it is all on the disk.
+    """
     with explained("write", path, WriteError):
         target = Path(os.path.realpath(path))
         if os.path.lexists(target) and not target.is_file():
@@ -50,8 +53,9 @@ def replacing(path: Path) -> Iterator[Path]:
             # A library may swap in a private file of its own.
             mode = (target if target.is_file() else draft).stat().st_mode
             yield draft
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
+            if syncs:
+                with draft.open("rb+") as file:
+                    os.fsync(file.fileno())
             draft.chmod(mode)
             draft.replace(target)
 

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 import minitorch_ut as mt
-from minitorch_ut.backends import present_backends
+from minitorch_ut.backends import cache, present_backends
 
 ROOT = Path(__file__).resolve().parent.parent
 DEVICES = [backend.device for backend in present_backends()]
@@ -137,7 +137,11 @@ def metrics(folder):
 
 
 def in_a_new_process(*arguments, launcher=()):
-    """Runs Python, with the current folder as its cache."""
+    """Runs Python, with the current folder as its cache of all but the compiled kernels."""
+    shared, link = cache.kernel_folder().absolute(), Path("minitorch_ut/kernels")
+    if not link.parent.exists() and cache.can_write_in(shared):
+        link.parent.mkdir()
+        link.symlink_to(shared)
     environment = os.environ | {"XDG_CACHE_HOME": os.getcwd()}
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
     command = [*launcher, sys.executable, *arguments]
