@@ -10,6 +10,8 @@ from minitorch_ut.training.updates import Updates
 from tests.helpers import DEVICES
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+# Tracing and compiling make many objects, and little garbage.
+gc.set_threshold(50_000)
 # Where a test takes `dtype`, these also get float16 on CUDA, whose kernels are compiled for each.
 ALSO_IN_FLOAT16 = (
     "backends/",

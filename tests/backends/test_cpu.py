@@ -1,7 +1,7 @@
 """What is particular to the CPU back end."""
 
 import numpy as np
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from minitorch_ut import ops
 from minitorch_ut.backends.cpu.kernels import jit, scalar
@@ -21,9 +21,10 @@ def test_blas_gets_its_threads_back():
     def threads():
         return [x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas"]
 
-    before = threads()
-    assert (ops.ones((200, 200)) @ ops.ones((200, 3))).sum().item() == 200 * 200 * 3
-    assert threads() == before
+    with threadpool_limits(2, "blas"):
+        before = threads()
+        assert (ops.ones((200, 200)) @ ops.ones((200, 3))).sum().item() == 200 * 200 * 3
+        assert threads() == before
 
 
 def test_ever_changing_shapes_do_not_fill_the_pool():

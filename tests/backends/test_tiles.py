@@ -15,16 +15,9 @@ from llvmlite import binding as llvm
 
 import minitorch_ut as mt
 from minitorch_ut import layers
+from minitorch_ut.backends.cpu import kernels
 from minitorch_ut.backends.cpu.codegen import jit
-from minitorch_ut.backends.cpu.kernels import (
-    attention,
-    blas,
-    convolution,
-    gemm,
-    indirect,
-    routines,
-    simd,
-)
+from minitorch_ut.backends.cpu.kernels import gemm, indirect, routines, simd
 from tests.helpers import assert_close
 
 TARGETS = {
@@ -97,7 +90,7 @@ def test_the_indirect_product_on_any_shape(name):
 def test_the_product_by_blas_on_any_shape():
     """Apple's processors choose it."""
     for *operands, expected in cases(40):
-        blas.product(*operands)
+        kernels.blas.product(*operands)
         assert_close(operands[0].base, expected)
 
 
@@ -151,9 +144,9 @@ def test_attention_and_convolution_at_another_width(name, monkeypatch):
     expected = results()
     monkeypatch.setattr(routines, "registers_of", lambda _: simd.registers_of(TARGETS[name]))
     for module, kernel in (
-        (attention, "forward"),
-        (attention, "backward"),
-        (convolution, "add_partials"),
+        (kernels.attention, "forward"),
+        (kernels.attention, "backward"),
+        (kernels.convolution, "add_partials"),
     ):
         emit = getattr(module, kernel).__wrapped__
         monkeypatch.setattr(module, kernel, routines.threaded_routine(emit))
