@@ -121,6 +121,7 @@ class _Writer:
 
     def source(self) -> str:
         self.place_thread()
+        self.line("wait_for_prior_grids();")
         self.load([x for x in self.loads if not self.by_row[x]])
         self.define([x for x in self.needed if not self.by_row[x] and not self.by_column[x]])
         for store in self.column_stores:

@@ -20,6 +20,7 @@ from minitorch_ut.backends.cuda.compiler import (
     instance_of,
     with_generated,
 )
+from minitorch_ut.backends.cuda.machine import driver_library
 from minitorch_ut.errors import DeviceError
 
 WARP, BLOCK, WIDE_BLOCK = 32, 256, 1024
@@ -27,6 +28,10 @@ WIDEST_ACCESS_BYTES = 16
 # The driver's codes for these attributes of a function (CUfunction_attribute).
 STATIC_SHARED_SIZE, MAX_DYNAMIC_SHARED_SIZE = 1, 8
 WORD = struct.Struct("=q")
+# The driver's CUlaunchConfig: grid, block, shared bytes, stream, and a counted list of attributes.
+LAUNCH_CONFIG = struct.Struct("=7I4x2QI4x")
+# The CUlaunchAttribute for programmatic dependent launch. See `wait_for_prior_grids` in common.cuh.
+DEPENDENT_LAUNCH = (ctypes.c_uint64 * 9)(6, 1)
 
 
 def address(x: Array | None) -> int:
@@ -80,6 +85,10 @@ class Launcher:
         self.arch = f"sm_{card.capability}"
         # To emulate an older card, we compile to its PTX, which the driver compiles for this one.
         self._target = f"compute_{card.capability}" if card.is_emulated else self.arch
+        # A graph can capture a dependent launch from CUDA 12.3 on.
+        starts_early = card.capability >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
+        self._attributes = ctypes.addressof(DEPENDENT_LAUNCH), int(starts_early)
+        self._launch = driver_library().cuLaunchKernelEx
         self._functions: dict[tuple[Any, ...], Any] = {}
         self._generated: dict[tuple[str, str], Any] = {}
 
@@ -130,10 +139,12 @@ class Launcher:
         """Launches a loaded kernel through the driver. CuPy's own call takes twice as long."""
         columns, rows = grid if isinstance(grid, tuple) else (grid, 1)
         pointers = _pointer_array(len(args))(*map(_argument, args))
-        driver.launchKernel(
-            function.ptr, columns or 1, rows or 1, 1, block, 1, 1, shared_bytes,
-            cupy.cuda.get_current_stream().ptr, ctypes.addressof(pointers), 0,
+        config = LAUNCH_CONFIG.pack(
+            columns or 1, rows or 1, 1, block, 1, 1, shared_bytes,
+            cupy.cuda.get_current_stream().ptr, *self._attributes,
         )  # fmt: skip
+        if status := self._launch(config, ctypes.c_void_p(function.ptr), pointers, None):
+            raise driver.CUDADriverError(status)
 
     def blocks_at_once(
         self, kernel: str, template: tuple[Any, ...], block: int, shared_bytes: int

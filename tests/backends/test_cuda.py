@@ -107,6 +107,19 @@ def test_branches_of_a_graph_keep_program_order(cuda, rng):
         assert_equal(captured(x), expected)
 
 
+def test_a_kernel_that_starts_early_sees_all_that_the_one_before_wrote(cuda):
+    """Each sum reads first what the last one wrote last, and overwrites what that one read."""
+
+    def function(x):
+        for _ in range(40):
+            x = x[::-1] + x.max(0, keepdims=True)[:, ::-1] * 0 + 1
+        return x
+
+    start = np.arange(512.0 * 1024).reshape(512, 1024)
+    for run in (function, *[mt.capture()(function)] * 4):
+        assert_equal(run(mt.tensor(start, "float32", cuda)), start + 40)
+
+
 def test_deterministic_gradients_repeat_bit_for_bit(cuda, dtype, rng):
     mt.deterministic(True)
     model = mt.models.GPT(mt.models.GPTConfig(50, 512, 1, 2, 128)).to(cuda, dtype)

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.nvrtc
 
 KERNELS = ROOT / "backends/cuda/kernels"
 ARCHITECTURES = ["sm_70", "sm_75", "sm_80", "sm_86", "sm_90", "sm_120"]
+GLOBAL_ACCESS = re.compile(r"\b(ld|st|atom|red|cp)\.\S*global")
 
 
 def module(name):
@@ -40,14 +41,22 @@ def test_kernels_keep_to_the_width_of_the_python():
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
-def test_kernels_compile_and_none_spills_on_hopper(arch):
+def test_kernels_compile_and_wait_for_prior_grids_and_none_spills_on_hopper(arch):
     catalog, inspector = module("catalog"), module("inspector")
     if arch == "sm_70" and not module("compiler").nvrtc_version().startswith("12."):
         pytest.skip("CUDA 13 dropped Volta")
 
     def spilled_bytes(kernel):
         file, instance, *source = kernel
-        return inspector.resources(inspector.build(file, instance, arch, False, "full", *source))[1]
+        compiled = inspector.build(file, instance, arch, False, "full", *source)
+        body = compiled.ptx.partition(f".entry {compiled.symbol}(")[2]
+        before, wait, _ = body.partition("griddepcontrol.wait")
+        assert bool(wait) == (int(arch[3:]) >= 90), instance
+        assert not (wait and GLOBAL_ACCESS.search(before)), instance
+        # The compiler may hoist such a load. Only the math library's constant tables may use it.
+        is_hoistable = "ld.global.nc" in compiled.ptx and "__cudart_" not in compiled.ptx
+        assert not (wait and is_hoistable), instance
+        return inspector.resources(compiled)[1]
 
     kernels = [kernel for kernel in catalog.instances() if catalog.runs_on(*kernel, arch)]
     kernels += [

@@ -39,7 +39,7 @@ struct Box : SwizzledBox {
           "l"(source ? source : map.start), "r"(source ? 16 : 0)
           : "memory");
 #else
-      chunk<int4>(row, column) = source ? __ldg(reinterpret_cast<const int4*>(source)) : int4{};
+      chunk<int4>(row, column) = source ? *reinterpret_cast<const int4*>(source) : int4{};
 #endif
     });
   }

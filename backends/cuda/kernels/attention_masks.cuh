@@ -126,9 +126,9 @@ struct Strip {
 #pragma unroll
       for (float& score : scores.values) score *= problem.scale;
       each_of(problem.bias, head, left,
-              [&](int i, const float* bias) { scores[i] += __ldg(bias); });
+              [&](int i, const float* bias) { scores[i] += *bias; });
       each_of(problem.allow, head, left, [&](int i, const u8* allow) {
-        if (!__ldg(allow)) scores[i] = -infinity();
+        if (!*allow) scores[i] = -infinity();
       });
     }
     if (visible == ALL_LANES) return;
@@ -181,7 +181,7 @@ struct Strip {
   }
 
   __device__ bool allows(int key) const {
-    return __ldg(problem.allow.at(batch, 0, 0, min(key, problem.keys - 1)));
+    return *problem.allow.at(batch, 0, 0, min(key, problem.keys - 1));
   }
 
   // The position of a query or a key in its sequence. With fewer queries than keys, the queries are
@@ -191,7 +191,7 @@ struct Strip {
   }
 
   __device__ i64 document(int index, bool is_key) const {
-    return __ldg(problem.documents + i64(batch) * problem.keys + token(index, is_key));
+    return problem.documents[i64(batch) * problem.keys + token(index, is_key)];
   }
 
   // The range of columns that holds every token of these rows' documents.

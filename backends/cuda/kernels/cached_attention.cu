@@ -18,6 +18,7 @@ __global__ void __launch_bounds__(BLOCK)
                      i64 heads, i64 shared_heads, i64 capacity, i64 window, float scale,
                      const float* bias, i64 bias_batch_stride, i64 bias_head_stride,
                      i64 bias_token_stride) {
+  wait_for_prior_grids();
   constexpr int TEAMS = BLOCK / LANES;
   const int team = threadIdx.x / LANES, column = threadIdx.x % LANES * PACK;
   const bool holds = column < WIDTH;

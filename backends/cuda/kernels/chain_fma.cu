@@ -82,6 +82,7 @@ __device__ inline auto forward_from(const Row<L::IN>& x, const Link* links) {
 template <typename First, typename... Rest>
 __global__ void __launch_bounds__(TILE_ROWS)
     fma_chain(float* y, const float* x, i64 rows, const __grid_constant__ Chain chain) {
+  wait_for_prior_grids();
   const i64 row = global_thread();
   if (row >= rows) return;
   forward_from<First, Rest...>(Row<First::IN>::of(x, row), chain.links).store(y, row);
@@ -165,6 +166,7 @@ template <bool WANTS_DX, typename First, typename... Rest>
 __global__ void __launch_bounds__(TILE_ROWS)
     fma_chain_backward(const __grid_constant__ Pass<float> pass,
                        const __grid_constant__ Chain chain) {
+  wait_for_prior_grids();
   __shared__ Staged staged;
   for (i64 top = i64(blockIdx.x) * TILE_ROWS; top < pass.rows; top += i64(gridDim.x) * TILE_ROWS) {
     const i64 row = top + threadIdx.x;

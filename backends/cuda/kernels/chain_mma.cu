@@ -113,6 +113,7 @@ __device__ inline int warp_top() { return threadIdx.x / WARP * SIDE; }
 template <typename T, typename First, typename... Rest>
 __global__ void __launch_bounds__(BLOCK)
     mma_chain(T* y, const T* x, i64 rows, const __grid_constant__ Chain chain) {
+  wait_for_prior_grids();
   fill_from<T, First, Rest...>(shared_memory, chain.links);
   __syncthreads();
   const i64 step = i64(gridDim.x) * TILE_ROWS;
@@ -208,6 +209,7 @@ __device__ inline Rows<T, L::IN> backward_from(const Rows<T, L::IN>& x, const vo
 template <typename T, bool WANTS_DX, typename First, typename... Rest>
 __global__ void __launch_bounds__(BLOCK)
     mma_chain_backward(const __grid_constant__ Pass<T> pass, const __grid_constant__ Chain chain) {
+  wait_for_prior_grids();
   auto* staged = static_cast<T*>(fill_from<T, First, Rest...>(shared_memory, chain.links));
   __syncthreads();
   const i64 step = i64(gridDim.x) * TILE_ROWS;

@@ -8,6 +8,7 @@
 
 __global__ void __launch_bounds__(BLOCK)
     sum_partials(const __grid_constant__ Chain chain, const float* partials, i64 rows, i64 width) {
+  wait_for_prior_grids();
   const Link link = chain.links[blockIdx.y];
   const int lane = threadIdx.x % WARP, at = blockIdx.x * WARP + lane;
   const int input = at / link.pitch - 1, output = at % link.pitch;

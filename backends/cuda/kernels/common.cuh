@@ -139,6 +139,17 @@ __device__ inline Pack<T, N> load(const T* address) {
   return *reinterpret_cast<const Pack<T, N>*>(address);
 }
 
+// Programmatic dependent launch (PDL), from sm_90 on. launch.py lets a kernel's blocks start while
+// the kernel before it is still running, which hides the latency of the launch. So every kernel
+// must call this before it touches global memory. It waits until the earlier kernels have finished,
+// and then lets the next one start in the same way. No kernel may use `__restrict__` or `__ldg`,
+// since the compiler is free to move such a load to before the wait.
+__device__ inline void wait_for_prior_grids() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 __device__ inline i64 global_thread() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 struct Sum {

@@ -85,6 +85,7 @@ struct Position {
 // end, a thread repeats the last element instead of branching, and stores nothing.
 template <typename Op, int AXES, typename T, typename Out, typename A, typename B, typename C>
 __global__ void __launch_bounds__(BLOCK) elementwise(const __grid_constant__ Operands all) {
+  wait_for_prior_grids();
   const i64 first = i64(blockIdx.x) * BLOCK * PER_THREAD + threadIdx.x;
   Out results[PER_THREAD];
 #pragma unroll
@@ -105,6 +106,7 @@ __global__ void __launch_bounds__(BLOCK) elementwise(const __grid_constant__ Ope
 template <typename Op, int AXES, typename T, typename Out, typename A, typename B, typename C>
 __global__ void __launch_bounds__(BLOCK)
     elementwise_by_packs(const __grid_constant__ Operands all) {
+  wait_for_prior_grids();
   if (global_thread() * PER_THREAD >= all.size) return;
   const Position<AXES> at(global_thread() * PER_THREAD, all);
   const auto a = at.template read_neighbours<T, A>(all.a),

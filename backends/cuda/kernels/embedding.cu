@@ -11,6 +11,7 @@ template <typename Word, int PACK, typename Id>
 __global__ void __launch_bounds__(BLOCK)
     gather(Word* out, const Word* table, const Id* ids, i64 size, i64 width, i64 count,
            Fault* fault, i64 what) {
+  wait_for_prior_grids();
   const i64 at = global_thread() * PACK;
   if (at >= size) return;
   const i64 id = ids[at / width];
@@ -29,6 +30,7 @@ template <typename Total, typename T, typename Id>
 __global__ void __launch_bounds__(BLOCK)
     scatter_add(Total* table, const T* rows, const Id* ids, i64 id_count, i64 width, i64 count,
                 Fault* fault, i64 what) {
+  wait_for_prior_grids();
   const i64 at = global_thread();
   if (at >= id_count * width) return;
   const i64 id = ids[at / width];
@@ -46,6 +48,7 @@ template <typename Total, typename T, typename Id>
 __global__ void __launch_bounds__(BLOCK)
     scatter_add_in_order(Total* table, const T* rows, const Id* ids, i64 id_count, i64 width,
                          i64 count, Fault* fault, i64 what) {
+  wait_for_prior_grids();
   for (i64 start = 0; start < id_count; start += WARP) {
     const i64 position = start + threadIdx.x % WARP;
     const i64 id = position < id_count ? i64(ids[position]) : 0;

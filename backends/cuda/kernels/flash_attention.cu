@@ -83,8 +83,7 @@ __device__ inline void start_product(Tile& result, const Panel<BOXES>& a, const 
 // RoPE's backward, in place in shared memory. Each warp rotates its own rows, of the first `rows`.
 // A row of `table` has a token's cosines and then its sines, and `width` is a multiple of 16.
 template <typename T, int BOXES>
-__device__ inline void rope_backward(Panel<BOXES>& panel, const float* __restrict__ table, int rows,
-                                     int width) {
+__device__ inline void rope_backward(Panel<BOXES>& panel, const float* table, int rows, int width) {
   const auto eight_at = [&](int row, int column) {
     return static_cast<T*>(panel.boxes[column / BOX].at(row, column % BOX));
   };
@@ -192,6 +191,7 @@ template <bool DROPS, int MASKING = CAUSAL, typename T = bf16, int BOXES = 1>
 __global__ void __launch_bounds__(WARPGROUP, blocks_for(BOXES, MASKING == DENSE ? 3 : 4))
     attention(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap out,
               float* lse) {
+  wait_for_prior_grids();
   QueryBlock<BOXES, MASKING> block = {problem};
   auto& shared = block.shared;
   shared.load_own(block.at, problem.q);
@@ -271,6 +271,7 @@ __global__ void __launch_bounds__(WARPGROUP, blocks_for(BOXES, MASKING == DENSE 
                     const __grid_constant__ TensorMap out, const __grid_constant__ TensorMap dq,
                     float* lse, QueryStats<MASKING>* all_stats, const float* table,
                     i64 table_stride, float* dq_sums) {
+  wait_for_prior_grids();
   QueryBlock<BOXES, MASKING> block = {problem};
   auto& shared = block.shared;
   auto& [queries, grads] = shared.own;
@@ -352,8 +353,9 @@ template <bool DROPS, int MASKING = CAUSAL, typename T = bf16, int BOXES = 1>
 __global__ void __launch_bounds__(WARPGROUP, blocks_for(BOXES, DROPS || MASKING == DENSE ? 2 : 3))
     key_gradients(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap grad,
                   const __grid_constant__ TensorMap dk, const __grid_constant__ TensorMap dv,
-                  const QueryStats<MASKING>* __restrict__ all_stats, const float* table,
-                  i64 table_stride, float* dk_sums, float* dv_sums) {
+                  const QueryStats<MASKING>* all_stats, const float* table, i64 table_stride,
+                  float* dk_sums, float* dv_sums) {
+  wait_for_prior_grids();
   auto& shared = shared_memory_as<Stages<BOXES, QueryStats<MASKING>>>();
   const Corner at = own_corner(false, problem.keys, problem.shared_heads, problem.key_tail);
   shared.load_own(at, problem.k, problem.v);
@@ -415,6 +417,7 @@ __global__ void __launch_bounds__(WARPGROUP, blocks_for(BOXES, DROPS || MASKING 
 template <typename Number>
 __global__ void __launch_bounds__(BLOCK)
     document_spans(Span* spans, const Number* documents, i64 length) {
+  wait_for_prior_grids();
   __shared__ Number numbers[BOX];
   __shared__ int count;
   __shared__ Span span;

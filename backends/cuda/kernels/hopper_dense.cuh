@@ -404,6 +404,7 @@ __device__ inline void matmul(const Problem<Epilogue>& problem) {
   }
   if (threadIdx.x < 2) shared.turn[threadIdx.x].init(WARPGROUP);
   sync_cluster();
+  wait_for_prior_grids();
   // The shuffle tells the compiler that all lanes of a warp have the same value.
   const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
   if (warpgroup == 2) {

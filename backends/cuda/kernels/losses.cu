@@ -14,6 +14,7 @@
 template <typename Id>
 __global__ void __launch_bounds__(WIDE_BLOCK)
     count_targets(float* denominator, const Id* targets, i64 rows, i64 ignored, float least) {
+  wait_for_prior_grids();
   float count = 0;
   for (i64 row = threadIdx.x; row < rows; row += WIDE_BLOCK) count += targets[row] != ignored;
   count = reduce<WIDE_BLOCK>(count, Sum());
@@ -49,6 +50,7 @@ __global__ void __launch_bounds__(THREADS)
     cross_entropy(float* losses, T* grad, i64 grad_pitch, const T* logits, i64 pitch,
                   const Id* targets, const float* denominator, i64 classes, i64 ignored,
                   float smoothing, Fault* fault, i64 what) {
+  wait_for_prior_grids();
   const i64 row = blockIdx.x, target = targets[row];
   const bool counted = target != ignored, valid = target >= 0 && target < classes;
   const int packed_end = classes / PACK * PACK, leftover = packed_end + threadIdx.x;
@@ -100,6 +102,7 @@ template <typename T, typename Target, int PACK>
 __global__ void __launch_bounds__(BLOCK)
     squared_error(float* losses, T* grad, const T* x, const Target* y, const float* denominator,
                   i64 size) {
+  wait_for_prior_grids();
   const float scale = 2 / (denominator != nullptr ? *denominator : float(size));
   float sum = 0;
   for (i64 at = global_thread() * PACK; at < size; at += i64(gridDim.x) * BLOCK * PACK) {
@@ -120,6 +123,7 @@ __global__ void __launch_bounds__(BLOCK)
 // Adds up the partial losses, and divides by the denominator or else by `count`. It is one block.
 __global__ void __launch_bounds__(WIDE_BLOCK)
     mean_loss(float* mean, const float* losses, const float* denominator, i64 rows, i64 count) {
+  wait_for_prior_grids();
   // With a loss for each pixel of a batch, a thread's share is too long a sum for float.
   double own = 0;
   for (i64 row = threadIdx.x; row < rows; row += WIDE_BLOCK) own += losses[row];

@@ -67,6 +67,7 @@ __device__ inline float block_norm(SquareSum square_sum) {
 // Each block leaves the norm of its chunk in `partials`.
 __global__ void __launch_bounds__(BLOCK)
     square_sums(float* partials, const __grid_constant__ Tensors tensors) {
+  wait_for_prior_grids();
   const Tensor tensor = tensors.of_this_block();
   const float norm = block_norm<BLOCK>([&](float scale) {
     float sum = 0;
@@ -87,6 +88,7 @@ __global__ void __launch_bounds__(BLOCK)
 __global__ void __launch_bounds__(WIDE_BLOCK)
     begin_step(float* norm, i64* counts, const i64* active, i64 count_size, const float* partials,
                i64 partial_size) {
+  wait_for_prior_grids();
   const float whole = block_norm<WIDE_BLOCK>([&](float scale) {
     float sum = 0;
     for (i64 at = threadIdx.x; at < partial_size; at += WIDE_BLOCK) {
@@ -136,6 +138,7 @@ __global__ void __launch_bounds__(BLOCK)
     sgd(const __grid_constant__ Tensors tensors, const float* lr, const float* norm, float lr_scale,
         float clip_norm, float clip_value, float momentum, float decay, float nesterov,
         const float* scale) {
+  wait_for_prior_grids();
   const float rate = *lr * lr_scale;
   const auto rule = [&](float weight, float grad, float& velocity, float&) {
     grad += decay * weight;
@@ -153,6 +156,7 @@ __global__ void __launch_bounds__(BLOCK)
     adamw(const __grid_constant__ Tensors tensors, const i64* counts, const float* lr,
           const float* norm, float lr_scale, float clip_norm, float clip_value, float mean_gain,
           float square_gain, float eps, float decay, float penalty, const float* scale) {
+  wait_for_prior_grids();
   const Tensor tensor = tensors.of_this_block();
   const float rate = *lr * lr_scale, step = counts[tensor.position];
   // The bias corrections 1 / (1 - beta^step), in a form that stays accurate for beta near 1.

@@ -78,6 +78,7 @@ __device__ inline Pack<T, PACK> average(const T* x, const Sliding& all, Pixel ow
 template <typename T, int PACK>
 __global__ void __launch_bounds__(BLOCK)
     pooling(T* y, int* taps, const T* x, Sliding all, i64 size) {
+  wait_for_prior_grids();
   const i64 at = global_thread() * PACK;
   if (at >= size) return;
   const Pixel own = Pixel::of(at, all.down.out, all.across.out, all.channels);
@@ -109,6 +110,7 @@ __global__ void __launch_bounds__(BLOCK)
 template <typename T, int PACK>
 __global__ void __launch_bounds__(BLOCK)
     pooling_backward(T* dx, const T* grad, const int* taps, Sliding all, i64 size) {
+  wait_for_prior_grids();
   const i64 at = global_thread() * PACK;
   if (at >= size) return;
   const Pixel own = Pixel::of(at, all.down.length, all.across.length, all.channels);

@@ -6,6 +6,7 @@
 // Draws `count` keys of two words each, as one warp. `state` is the seed and the number of keys
 // drawn so far. It advances on the device, so each replay of a CUDA graph gets new keys.
 __global__ void next_keys(i64* keys, i64* state, i64 count) {
+  wait_for_prior_grids();
   const i64 seed = state[0], first = state[1];
   for (i64 i = threadIdx.x; i < count; i += WARP) {
     const i64 draws = first + i;
@@ -19,6 +20,7 @@ __global__ void next_keys(i64* keys, i64* state, i64 count) {
 
 template <typename T>
 __global__ void __launch_bounds__(BLOCK) uniform(T* out, const i64* key_words, i64 size) {
+  wait_for_prior_grids();
   const i64 at = global_thread();
   if (at >= size) return;
   const Key key(key_words);
@@ -28,6 +30,7 @@ __global__ void __launch_bounds__(BLOCK) uniform(T* out, const i64* key_words, i
 // See Box and Muller, "A Note on the Generation of Random Normal Deviates", 1958.
 template <typename T>
 __global__ void __launch_bounds__(BLOCK) normal(T* out, const i64* key_words, i64 size) {
+  wait_for_prior_grids();
   const i64 at = global_thread();
   if (at >= size) return;
   const Key key(key_words);

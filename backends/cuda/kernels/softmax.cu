@@ -21,8 +21,8 @@ __device__ inline i64 own_row() {
 // A row in which every key is hidden gives zeros.
 template <typename Out, typename In, int LANES>
 __global__ void __launch_bounds__(BLOCK)
-    softmax(Out* __restrict__ y, const In* __restrict__ x, Mask mask, i64 rows, i64 width,
-            float scale) {
+    softmax(Out* y, const In* x, Mask mask, i64 rows, i64 width, float scale) {
+  wait_for_prior_grids();
   const i64 row = own_row<LANES>(), lane = threadIdx.x % LANES;
   if (row >= rows) return;
   const i64 query = row % mask.queries, head = row / mask.queries % mask.heads;
@@ -51,8 +51,8 @@ __global__ void __launch_bounds__(BLOCK)
 
 template <typename T, typename Grad, int LANES>
 __global__ void __launch_bounds__(BLOCK)
-    softmax_backward(T* __restrict__ dx, const Grad* __restrict__ grad, const T* __restrict__ y,
-                     i64 rows, i64 width, float scale) {
+    softmax_backward(T* dx, const Grad* grad, const T* y, i64 rows, i64 width, float scale) {
+  wait_for_prior_grids();
   const i64 row = own_row<LANES>();
   if (row >= rows) return;
   const i64 first = row * width + threadIdx.x % LANES, end = (row + 1) * width;

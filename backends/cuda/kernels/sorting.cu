@@ -18,6 +18,7 @@ __device__ inline bool precedes(T a, i64 a_index, T b, i64 b_index) {
 template <typename T>
 __global__ void __launch_bounds__(BLOCK)
     sort_step(i64* order, const T* x, i64 size, i64 width, i64 partner_bits, i64 is_first) {
+  wait_for_prior_grids();
   const i64 at = global_thread(), low = at % width, high = low ^ partner_bits;
   if (at >= size || high < low) return;
   order += at - low;

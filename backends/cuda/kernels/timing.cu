@@ -3,6 +3,7 @@
 #include "common.cuh"
 
 __global__ void spin(i64 cycles) {
+  wait_for_prior_grids();
   for (const i64 start = clock64(); clock64() - start < cycles;) {
   }
 }
