@@ -64,6 +64,10 @@ PATTERNS = {
         "next_keys",
         *(f"{name}<{real}>" for name in ("uniform", "normal") for real in ("float", "double")),
     ],
+    "small_matmul.cu": [
+        f"small_matmul<{template}>"
+        for template in ("bf16, 0, 4, 1", "bf16, 0, 4, 4", "f16, 1, 4, 4")
+    ],
     "softmax.cu": ["softmax<T, float, 32>", "softmax<T, T, 256>", "softmax_backward<T, float, 32>"],
     "sorting.cu": [f"sort_step<{name}>" for name in ("float", "u8", "i64")],
     "timing.cu": ["spin"],
@@ -108,5 +112,5 @@ def instances() -> list[tuple[str, str]]:
 def runs_on(file: str, instance: str, arch: str) -> bool:
     """Whether `arch` can run it. Tensor-core kernels need sm_75 for float16, and sm_80 for bf16."""
     capability = int(re.sub(r"\D", "", arch))
-    needs_tensor_cores = file in ("chain_mma.cu", "flash_attention.cu")
+    needs_tensor_cores = file in ("chain_mma.cu", "flash_attention.cu", "small_matmul.cu")
     return not needs_tensor_cores or capability >= (80 if "bf16" in instance else 75)

@@ -20,8 +20,16 @@ from minitorch_ut.backends.cuda.compiler import nvrtc_version
 from minitorch_ut.backends.cuda.cublas import Cublas
 from minitorch_ut.backends.cuda.elementwise import launch_elementwise
 from minitorch_ut.backends.cuda.graphs import Graph, captured_launches
-from minitorch_ut.backends.cuda.launch import Launcher, blocks_for, pack_size
+from minitorch_ut.backends.cuda.launch import (
+    WARP,
+    WIDEST_ACCESS_BYTES,
+    Launcher,
+    address,
+    blocks_for,
+    pack_size,
+)
 from minitorch_ut.backends.cuda.loader import name_of
+from minitorch_ut.backends.cuda.small_matmul import small_matmul_of
 from minitorch_ut.backends.custom import CustomCall
 from minitorch_ut.backends.dtypes import (
     BFLOAT16,
@@ -274,7 +282,7 @@ class CupyBackend(StridedBackend):
         """
         a, b = self.as_matrices(a), self.as_matrices(b)
         if out.ndim > 2 or not _has_ragged(*out.shape, len(b)):
-            self.cublas.matmul(out, a, b, addend)
+            self.launch_matmul(out, a, b, addend)
             return
         for rows, columns in itertools.product(*map(_aligned_parts, out.shape)):
             part = out[rows, columns]
@@ -283,6 +291,25 @@ class CupyBackend(StridedBackend):
             for inner in reversed(_aligned_parts(len(b))):
                 self.cublas.matmul(part, a[rows, inner], b[inner, columns], start)
                 start = part
+
+    def launch_matmul(
+        self,
+        out: Array,
+        a: Array,
+        b: Array,
+        addend: Array | None = None,
+        bias: Array | None = None,
+        gelu_input: Array | None = None,
+    ) -> None:
+        """Does what `Cublas.matmul` does, by our own kernel if the product is small."""
+        arrays, strides = (out, a, b, addend, bias, gelu_input), (out.strides, a.strides, b.strides)
+        if self.capability >= 80 and out.dtype == a.dtype:
+            small = small_matmul_of(out.dtype, out.shape, a.shape[-1], strides, self.processors)
+            if small and not any(address(x) % WIDEST_ACCESS_BYTES for x in arrays):
+                args, threads = (small.sizes, *arrays), small.warps * WARP
+                self.launch("small_matmul.small_matmul", small.template, small.grid, args, threads)
+                return
+        self.cublas.matmul(*arrays)
 
     def gather(self, table: Array, ids: Array, what: str) -> Array:
         table, (count, width) = self.pack(table), table.shape

@@ -43,7 +43,7 @@ class DenseOps(FusedOps):
         gelu_input = self.empty(shape, x.dtype) if in_epilogue else None
         matrices = self.as_matrices(x), self.as_matrices(weight)
         try:
-            self.cublas.matmul(y, *matrices, self.pack_optional(residual), bias, gelu_input)
+            self.launch_matmul(y, *matrices, self.pack_optional(residual), bias, gelu_input)
         except NoAlgorithm:
             return super().linear(x, weight, bias, activation, residual)
         return (y, gelu_input) if in_epilogue else self._activate_output(y, activation)
