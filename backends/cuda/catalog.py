@@ -64,10 +64,7 @@ PATTERNS = {
         "next_keys",
         *(f"{name}<{real}>" for name in ("uniform", "normal") for real in ("float", "double")),
     ],
-    "small_matmul.cu": [
-        f"small_matmul<{template}>"
-        for template in ("bf16, 0, 4, 1", "bf16, 0, 4, 4", "f16, 1, 4, 4")
-    ],
+    "small_matmul.cu": [f"small_matmul<{x}>" for x in ("bf16, 0, 4", "bf16, 1, 2", "f16, 0, 8")],
     "softmax.cu": ["softmax<T, float, 32>", "softmax<T, T, 256>", "softmax_backward<T, float, 32>"],
     "sorting.cu": [f"sort_step<{name}>" for name in ("float", "u8", "i64")],
     "timing.cu": ["spin"],

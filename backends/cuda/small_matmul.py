@@ -9,9 +9,9 @@ from minitorch_ut.backends.layout import Shape
 
 # These must match the kernel. It moves 8 elements at a time.
 TILE, PACK, SIZES = 32, 8, struct.Struct("=6i")
-# The kernel reuses little of what it loads, so cuBLASLt is quicker past these limits: the inner
-# length, and the steps along it that all of a multiprocessor's tiles take together.
-MAX_INNER, MAX_STEPS = 1024, 24
+# The kernel reuses little of what it loads, so on an H100 it loses its lead over cuBLASLt at these
+# limits: the inner length, and the steps along it of all of one multiprocessor's tiles together.
+MAX_INNER, MAX_STEPS = 512, 16
 MAX_PITCH = 2**31 - 1
 
 
@@ -47,7 +47,6 @@ def small_matmul_of(
     pitches = [_pitch(x) for x in (*strides[:2], strides[2][:: -1 if is_column_major else 1])]
     if None in pitches:
         return None
-    warps = 4
-    at_once = min(4, -(-steps // warps))
+    warps = 2 if steps <= 2 else 4 if steps <= 8 else 8
     sizes = SIZES.pack(shape[0], inner, shape[1], *pitches)
-    return SmallMatmul((dtype, int(is_column_major), warps, at_once), (down, across), warps, sizes)
+    return SmallMatmul((dtype, int(is_column_major), warps), (down, across), warps, sizes)

@@ -11,7 +11,7 @@ from minitorch_ut.backends.dtypes import BFLOAT16, FLOAT32
 from minitorch_ut.core import dispatch
 from tests.helpers import assert_close, assert_equal, assert_rounded_once
 
-SHAPES = [(1, 8, 8), (5, 24, 40), (33, 136, 72), (70, 264, 32), (768, 128, 384), (31, 1000, 104)]
+SHAPES = [(1, 8, 8), (5, 24, 40), (33, 136, 72), (70, 264, 32), (768, 128, 384), (31, 504, 104)]
 
 
 @pytest.fixture(params=["bfloat16", "float16"])

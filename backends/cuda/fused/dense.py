@@ -1,4 +1,4 @@
-"""Linear through cuBLASLt, whose epilogue adds the bias and the residual and can apply GELU."""
+"""Linear as one matmul, whose epilogue adds the bias and the residual and can apply GELU."""
 
 from minitorch_ut.backends.composite import Arrays
 from minitorch_ut.backends.contract import Array
@@ -9,7 +9,7 @@ from minitorch_ut.backends.layout import Layout
 
 
 def _has_gelu(width: int, dtype: DType) -> bool:
-    """Whether to use cuBLASLt's GELU. Its tanh is approximate, which only a 16-bit result hides."""
+    """Whether the epilogue applies GELU. Only a 16-bit result hides its approximate tanh."""
     return dtype in HALF_FLOATS and width % 8 == 0
 
 

@@ -139,14 +139,15 @@ __device__ inline Pack<T, N> load(const T* address) {
   return *reinterpret_cast<const Pack<T, N>*>(address);
 }
 
-// Programmatic dependent launch (PDL), from sm_90 on. launch.py lets a kernel's blocks start while
-// the kernel before it is still running, which hides the latency of the launch. So every kernel
-// must call this before it touches global memory. It waits until the earlier kernels have finished,
-// and then lets the next one start in the same way. No kernel may use `__restrict__` or `__ldg`,
-// since the compiler is free to move such a load to before the wait.
+// Programmatic dependent launch (PDL), from sm_90 on. launch.py lets a kernel start before the one
+// before it has ended and its writes are visible, which hides part of the launch's latency. So
+// every kernel must call this before it touches global memory. None may use `__restrict__` or
+// `__ldg`, since the compiler is free to move such a load to before the wait.
+//
+// Our kernels do not release the next one any earlier (`launch_dependents`): that measured slower.
 __device__ inline void wait_for_prior_grids() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 

@@ -2,8 +2,8 @@
 // out = a @ b + addend + bias, and may then apply GELU.
 //
 // A block makes one 32 x 32 tile of the result, and its warps split the inner axis (split-K). Each
-// lane loads its operands from global memory straight into registers, with all its loads in flight
-// at once, so it waits for memory only once. The warps' sums then meet in shared memory.
+// lane loads its operands from global memory straight into registers, and the block has so many
+// warps that each waits for memory only once or twice. Their sums then meet in shared memory.
 //
 // mma.sync wants each lane to hold pairs of values that lie apart (see fragments.cuh). But a sum
 // may take its terms in any order, if both operands agree. So a lane takes 8 adjacent places of the
@@ -102,37 +102,32 @@ struct TileSums {
   }
 };
 
-// This warp's sums for the tile at (top, left). It loads STEPS steps before it multiplies any.
-template <typename T, bool COLUMN_MAJOR, int WARPS, int STEPS>
+// This warp's sums for the tile at (top, left). The block's warps take the steps in turn.
+template <typename T, bool COLUMN_MAJOR, int WARPS>
 __device__ inline TileSums multiply(const T* a, const T* b, const Sizes& sizes, int top, int left) {
   const int quad = threadIdx.x % WARP / 4, member = threadIdx.x % 4, column = left + 4 * quad;
   TileSums sums = {};
-  for (int start = 0; start < sizes.inner; start += STEPS * WARPS * TILE) {
-    Lines rows[STEPS] = {}, columns[STEPS] = {};
-    Strip strips[STEPS] = {};
-#pragma unroll
-    for (int step = 0; step < STEPS; ++step) {
-      const int place = start + (step * WARPS + threadIdx.x / WARP) * TILE + 8 * member;
-      if (place >= sizes.inner) continue;
-      rows[step] = Lines::of(a + place, sizes.a_pitch, top + quad, 8, sizes.height);
+  for (int start = 0; start < sizes.inner; start += WARPS * TILE) {
+    const int place = start + threadIdx.x / WARP * TILE + 8 * member;
+    Lines rows = {}, columns = {};
+    Strip strip = {};
+    if (place < sizes.inner) {
+      rows = Lines::of(a + place, sizes.a_pitch, top + quad, 8, sizes.height);
       if constexpr (COLUMN_MAJOR) {
-        columns[step] = Lines::of(b + place, sizes.b_pitch, column, 1, sizes.width);
+        columns = Lines::of(b + place, sizes.b_pitch, column, 1, sizes.width);
       } else {
         const T* corner = b + i64(place) * sizes.b_pitch + min(column, sizes.width - 4);
-        strips[step] = Strip::of(corner, sizes.b_pitch);
+        strip = Strip::of(corner, sizes.b_pitch);
       }
     }
-#pragma unroll
-    for (int step = 0; step < STEPS; ++step) {
-      sums.add_product<T>(rows[step], COLUMN_MAJOR ? columns[step] : strips[step].transposed());
-    }
+    sums.add_product<T>(rows, COLUMN_MAJOR ? columns : strip.transposed());
   }
   return sums;
 }
 
 // COLUMN_MAJOR is b's layout. The last three arrays may be null, and the addend may be `out`. Given
 // `gelu_input`, the sum goes there, and `out` gets its GELU.
-template <typename T, bool COLUMN_MAJOR, int WARPS, int STEPS>
+template <typename T, bool COLUMN_MAJOR, int WARPS>
 __global__ void __launch_bounds__(WARPS* WARP, 1)
     small_matmul(const Sizes sizes, T* out, const T* a, const T* b, const T* addend, const T* bias,
                  T* gelu_input) {
@@ -158,7 +153,7 @@ __global__ void __launch_bounds__(WARPS* WARP, 1)
     each_finished([&](int i, int, i64 at) { addends[i] = load_pairs<4>(addend + at); });
   }
 
-  const TileSums sums = multiply<T, COLUMN_MAJOR, WARPS, STEPS>(a, b, sizes, top, left);
+  const TileSums sums = multiply<T, COLUMN_MAJOR, WARPS>(a, b, sizes, top, left);
 #pragma unroll
   for (int i = 0; i < 8; ++i) partials[warp][i / 2][i % 2][lane] = sums.four(i / 2, i % 2);
   __syncthreads();
