@@ -111,8 +111,9 @@ class CachedDecoder:
                 raise NotCacheableError(fault)
             if self._documents is not None and (fault := self._tried(probing.documents_fault, ids)):
                 raise NotCacheableError(fault)
-            # The first call allocates the cache, which a graph cannot do.
-            is_step = self._store.entries and ids.shape[1] == 1
+            # A first call allocates the cache, which a graph cannot do. One after a reset runs the
+            # same way, so that it rounds the same.
+            is_step = self.length and self._store.entries and ids.shape[1] == 1
             return (self._replay if is_step else self._run)(ids, self._documents)
         except NotCacheableError as error:
             reason = str(error)

@@ -16,6 +16,7 @@ from minitorch_ut.errors import ArgumentError, DTypeError
 from minitorch_ut.layers import PositionEmbedding
 from minitorch_ut.models import probing
 from minitorch_ut.models.decoding import CachedDecoder
+from minitorch_ut.models.kept_decoder import decoder_for
 from minitorch_ut.models.sampling import Sampler, samplers
 from minitorch_ut.models.stopping import cut_at, is_several, split_stops, stops_by_row
 from minitorch_ut.models.tokenizers import Tokenizer, stop_texts_of
@@ -172,7 +173,7 @@ class Batch:
                 )
             self.rows.append(Row(np.asarray(prompt).tolist(), stop_ids, sampler, max_tokens))
         needed = max(map(len, prompts), default=1) + max_tokens
-        self._steps: Iterator[None] = _decode_all(model, self.rows, min(context or needed, needed))
+        self._steps: Iterator[None] = _decode_all(model, self.rows, needed, context)
 
     def tokens_of(self, row: Row) -> Iterator[int]:
         """Steps all the rows, whenever this one has no token ready."""
@@ -183,16 +184,17 @@ class Batch:
                 next(self._steps)
 
 
-def _decode_all(model: Layer, rows: list[Row], capacity: int) -> Iterator[None]:
+def _decode_all(model: Layer, rows: list[Row], tokens: int, context: int | None) -> Iterator[None]:
     """Decodes the rows as one batch, or in turn if the model lets its rows affect each other."""
     batches = [rows]
     if len(rows) > 1 and not probing.needs_no_trial(model):
         highest = np.array([[max(row.tokens)] for row in rows])
-        length = min(capacity, probing.SHORTEST_TRIAL)
+        length = min(tokens, context or tokens, probing.SHORTEST_TRIAL)
         if probing.fault_of(probing.batch_fault, model, highest, length):
             batches = [[row] for row in rows]
     for batch in batches:
-        yield from _decode(CachedDecoder(model, capacity), batch)
+        with decoder_for(model, len(batch), tokens, context) as decoder:
+            yield from _decode(decoder, batch)
 
 
 def _decode(decoder: CachedDecoder, rows: list[Row]) -> Iterator[None]:

@@ -31,7 +31,28 @@ class Holder(Watched):
     _last_moved_to = "cpu", FLOAT32
 
 
-_PLAIN = (float, Tensor, bytearray, *ATOMS, *CODE)
+class Kept:
+    """A value that a module keeps only to save time, and that may refer to the module's tensors.
+
+    It is no member. A copy of the module lacks it, and `Module.to` drops it.
+    """
+
+    def __init__(self, value: Any = None) -> None:
+        self.value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kept, ()
+
+    def give_to(self, module: Holder) -> None:
+        vars(module)["__kept__"] = self
+
+    @staticmethod
+    def take_from(module: Holder) -> Any:
+        """The value, or `None`. The module then has none, so two threads never get the same one."""
+        return vars(module).pop("__kept__", Kept()).value
+
+
+_PLAIN = (Kept, float, Tensor, bytearray, *ATOMS, *CODE)
 _LISTS = (list, tuple, deque, MutableSequence)
 
 

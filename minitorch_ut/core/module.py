@@ -11,6 +11,7 @@ from minitorch_ut.backends.dtypes import FLOAT32, FLOAT64, FLOATS, as_dtype
 from minitorch_ut.core import interruptions, tracing
 from minitorch_ut.core.members import (
     Holder,
+    Kept,
     changing_tensors_of,
     members_of,
     modules_of,
@@ -162,6 +163,7 @@ class Module(Holder):
         for move in [x._prepare_move(backend, dtype) for x in tensors_of(self)]:
             move()
         for module in modules_of(self):
+            Kept.take_from(module)
             old_device, old_dtype = module._last_moved_to
             module._last_moved_to = (
                 old_device if backend is None else backend.device,

@@ -13,7 +13,7 @@ from minitorch_ut.core import checkpoint
 from minitorch_ut.core.bookkeeping import storage_of
 from minitorch_ut.core.calls import CallStack, tensors_in
 from minitorch_ut.core.layer import Layer
-from minitorch_ut.core.members import members_of, storages_of
+from minitorch_ut.core.members import Kept, members_of, storages_of
 from minitorch_ut.core.modes import no_grad
 from minitorch_ut.core.module import Module
 from minitorch_ut.core.ops.random import drawing_from
@@ -54,7 +54,7 @@ def _attributes(layer: Layer) -> Iterator[tuple[str, Any]]:
     """The attributes of all the layer's modules, by their paths."""
     for path, module in members_of(layer):
         for name, value in attributes_of(module).items() if isinstance(module, Module) else ():
-            if not isinstance(value, CallStack):
+            if not isinstance(value, CallStack | Kept):
                 yield f"{path}.{name}".lstrip("."), value
 
 
