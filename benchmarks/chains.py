@@ -25,13 +25,15 @@ PASSES, REPLAYS = 8, 10
 
 def microseconds(sizes: list[int], dtype: str, batch: int, fuse: bool) -> float:
     model = mt.models.MLP(sizes, fuse=fuse).to("cuda", dtype)
-    x, grad = (mt.ops.randn((batch, width), dtype, "cuda") for width in (sizes[0], sizes[-1]))
+    first = mt.ops.randn((batch, sizes[0]), dtype, "cuda")
 
     @mt.capture(model)
-    def passes() -> None:
+    def passes() -> mt.Tensor:
+        # Each result feeds the next pass, or the compiler would drop it and merge the passes.
+        x = first
         for _ in range(PASSES):
-            model(x)
-            model.backward(grad)
+            x = model.backward(model(x))
+        return x[0, 0]
 
     for count in (3, REPLAYS):
         started = time.perf_counter()
