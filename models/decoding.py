@@ -52,8 +52,11 @@ class CachedDecoder:
         self._history: list[Any] = []
         # [batch, capacity], once a call has given any. The model gets all of it with a cache.
         self._documents: Tensor | None = None
-        self._is_caching = takes(model, "cache")
-        self._needs_trials = self._may_pad = not probing.needs_no_trial(model)
+        self._forget_trials()
+
+    def _forget_trials(self) -> None:
+        self._is_caching = takes(self.model, "cache")
+        self._needs_trials = self._may_pad = not probing.needs_no_trial(self.model)
         # The length at which the model has passed each trial, and when its weights were last seen.
         self._passed: dict[Trial, int] = {}
         self._seen_at = tick()

@@ -173,7 +173,8 @@ class Batch:
                 )
             self.rows.append(Row(np.asarray(prompt).tolist(), stop_ids, sampler, max_tokens))
         needed = max(map(len, prompts), default=1) + max_tokens
-        self._steps: Iterator[None] = _decode_all(model, self.rows, needed, context)
+        capacity = min(context or needed, needed)
+        self._steps: Iterator[None] = _decode_all(model, self.rows, capacity, context)
 
     def tokens_of(self, row: Row) -> Iterator[int]:
         """Steps all the rows, whenever this one has no token ready."""
@@ -184,16 +185,18 @@ class Batch:
                 next(self._steps)
 
 
-def _decode_all(model: Layer, rows: list[Row], tokens: int, context: int | None) -> Iterator[None]:
+def _decode_all(
+    model: Layer, rows: list[Row], capacity: int, context: int | None
+) -> Iterator[None]:
     """Decodes the rows as one batch, or in turn if the model lets its rows affect each other."""
     batches = [rows]
     if len(rows) > 1 and not probing.needs_no_trial(model):
         highest = np.array([[max(row.tokens)] for row in rows])
-        length = min(tokens, context or tokens, probing.SHORTEST_TRIAL)
+        length = min(capacity, probing.SHORTEST_TRIAL)
         if probing.fault_of(probing.batch_fault, model, highest, length):
             batches = [[row] for row in rows]
     for batch in batches:
-        with decoder_for(model, len(batch), tokens, context) as decoder:
+        with decoder_for(model, len(batch), capacity, context) as decoder:
             yield from _decode(decoder, batch)
 
 

@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from minitorch_ut.core.layer import Layer
 from minitorch_ut.core.members import Kept, tensors_of
 from minitorch_ut.core.watching import Same
-from minitorch_ut.layers.options import takes
-from minitorch_ut.models import probing
 from minitorch_ut.models.decoding import CachedDecoder
 
 # Caches have room for a multiple of this many tokens, so that calls of similar lengths share one.
@@ -28,15 +26,11 @@ class KeptDecoder(CachedDecoder):
         self.purpose = purpose
 
     def restart(self, capacity: int) -> None:
-        """Forgets all but the graph, and takes at most `capacity` tokens from now on."""
+        """Starts from the first position, and takes at most `capacity` tokens from now on."""
         self.reset()
         self.capacity = capacity
-        # A masked key has a weight of zero, which would not hide a NaN left by an earlier call.
-        for buffer in tensors_of(self._store):
-            buffer.assign(0)
         # The model's code or attributes may have changed, so it must pass its trials again.
-        self._is_caching, self._passed = takes(self.model, "cache"), {}
-        self._needs_trials = self._may_pad = not probing.needs_no_trial(self.model)
+        self._forget_trials()
 
     def is_worth_keeping(self) -> bool:
         size = sum(x.size * x.dtype.itemsize for x in tensors_of(self._store))
@@ -45,10 +39,9 @@ class KeptDecoder(CachedDecoder):
 
 @contextmanager
 def decoder_for(
-    model: Layer, batch: int, tokens: int, context: int | None
+    model: Layer, batch: int, capacity: int, context: int | None
 ) -> Iterator[CachedDecoder]:
-    """A decoder for so many `tokens` of `batch` rows, which no other call has meanwhile."""
-    capacity = min(tokens, context or tokens)
+    """A decoder for `capacity` tokens of `batch` rows, which no other call has meanwhile."""
     # With no known context, the model may be unable to take a larger cache than was asked for.
     room = min(-(-capacity // CAPACITY_STEP) * CAPACITY_STEP, context or capacity)
     weights = tuple([(Same(x), x.device, x.dtype) for x in tensors_of(model)])
