@@ -35,6 +35,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "native_matmul: needs the card to multiply in its dtype")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         on_cuda = item.callspec.params.get("device") == "cuda" or "cuda" in item.fixturenames
@@ -43,6 +44,10 @@ def pytest_collection_modifyitems(config, items):
         return is_listed and (has_own_kernels or config.getoption("float16"))
 
     items[:] = [x for x in items if not x.get_closest_marker("in_float16") or is_wanted(x)]
+    # So that `-k cuda` selects every test that needs a GPU, whatever its name.
+    for item in items:
+        if "cuda" in item.fixturenames:
+            item.extra_keyword_matches.add("cuda")
 
 
 @pytest.fixture(params=DEVICES)
