@@ -99,4 +99,5 @@ def is_quicker(links: Sequence[Link], rows: int) -> bool:
     widest = max(max(x.inputs, x.outputs) for x in links)
     if len(links) == 1:
         return widest <= 16 and rows >= 2**10
-    return widest <= 64 or rows >= 2**14
+    is_large, is_deep = rows >= 2**14, len(links) >= 4
+    return widest <= 32 or (is_large or is_deep if widest <= 64 else is_large and is_deep)

@@ -127,7 +127,7 @@ def test_captured_training(fusing, rng):
         ([5, 16, 16, 2], "float32", 1),
         ([32, 64, 64, 64, 64, 4], "bfloat16", 1),
         ([32, 64, 64, 64, 64, 4], "float16", 1),
-        ([128] * 7, "bfloat16", 2),
+        ([128] * 9, "bfloat16", 2),
     ],
 )
 def test_more_rows_than_one_wave_of_blocks(cuda, rng, sizes, dtype, count):
@@ -141,6 +141,19 @@ def test_more_rows_than_one_wave_of_blocks(cuda, rng, sizes, dtype, count):
 def test_relu_passes_nan_on(fusing, dtype):
     y = models.MLP([2, 4, 3]).to(fusing, dtype)([[np.nan, 1.0], [1.0, 1.0]]).numpy()
     assert np.isnan(y).tolist() == [[True] * 3, [False] * 3]
+
+
+@pytest.mark.parametrize(
+    ("width", "count", "fewest_rows"),
+    [(16, 1, 2**10), (17, 1, None), (32, 2, 1), (64, 3, 2**14), (64, 4, 1), (65, 3, None),
+     (128, 4, 2**14)],
+)  # fmt: skip
+@pytest.mark.nvrtc
+def test_the_batch_from_which_a_chain_is_used(width, count, fewest_rows):
+    from minitorch_ut.backends.cuda.chains import is_quicker
+
+    links = [Link(width, width, True, "relu")] * count
+    assert next((2**n for n in range(24) if is_quicker(links, 2**n)), None) == fewest_rows
 
 
 @pytest.mark.parametrize(
