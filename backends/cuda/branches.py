@@ -1,7 +1,7 @@
 """Parallel branches of a CUDA graph, for kernels whose results are not needed soon.
 
 While a graph is captured, work on another stream becomes a branch of it, and events become its
-edges. So a small weight gradient, or NCCL's all-reduce, can overlap with the rest of backward.
+edges. So a weight's gradient, or NCCL's all-reduce, can overlap with the rest of backward.
 """
 
 import itertools
@@ -14,10 +14,11 @@ from minitorch_ut.backends.program import AVERAGE, Instruction
 
 # These ops may write only to state, such as a gradient buffer that nothing reads until the
 # optimizer runs. If they read no more than so many bytes, they leave much of the GPU idle, so they
-# go on a branch. cuDNN's weight gradients leave it idle at larger sizes too.
+# go on a branch. A weight's gradient has few tiles, so it leaves some idle at larger sizes too.
 BRANCHING_BYTES = {
-    **dict.fromkeys(("accumulate_matmul", "accumulate_rows", "scatter_add", "group"), 4 << 20),
+    **dict.fromkeys(("accumulate_rows", "scatter_add", "group"), 4 << 20),
     "accumulate_conv": 40 << 20,
+    "accumulate_matmul": 96 << 20,
 }
 STREAMS = 3
 # The memory that a branch reads cannot be reused until the branch rejoins. These limit how much.
