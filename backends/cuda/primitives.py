@@ -289,7 +289,7 @@ class CupyBackend(StridedBackend):
             start = None if addend is None else addend[rows, columns]
             # The remainder goes first, as the addend of the long part, which is then rounded once.
             for inner in reversed(_aligned_parts(len(b))):
-                self.cublas.matmul(part, a[rows, inner], b[inner, columns], start)
+                self.launch_matmul(part, a[rows, inner], b[inner, columns], start)
                 start = part
 
     def launch_matmul(
@@ -324,13 +324,15 @@ class CupyBackend(StridedBackend):
         return out
 
     def scatter_add(self, table: Array, ids: Array, rows: Array, what: str) -> Array | None:
-        total, (count, width) = self.pack(table), table.shape
+        total, rows, (count, width) = self.pack(table), self.pack(rows), table.shape
+        template: tuple[Any, ...] = total.dtype, rows.dtype, ids.dtype
         if settings.deterministic:
             kernel, grid = "scatter_add_in_order", max(1, min(count, 4 * self.processors))
         else:
-            kernel, grid = "scatter_add", blocks_for(rows.size)
-        inputs = self.pack(rows), self.pack(ids), len(ids), width, count
-        template = total.dtype, rows.dtype, ids.dtype
+            by_fours = self.capability >= 90 and total.dtype == FLOAT32 and rows.itemsize <= 4
+            pack = 4 if by_fours and pack_size(width, total, rows) == 4 else 1
+            kernel, grid, template = "scatter_add", blocks_for(rows.size // pack), (*template, pack)
+        inputs = rows, self.pack(ids), len(ids), width, count
         self.launch(
             f"embedding.{kernel}", template, grid, (total, *inputs, *self.fault_arguments(what))
         )

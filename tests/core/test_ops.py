@@ -198,6 +198,16 @@ def test_take_and_scatter_add(device, dtype, rng, axis):
     assert_equal(x[ids], a[ids])
 
 
+@pytest.mark.parametrize("width", [4, 6, 68])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_scatter_add_of_rows_that_a_gpu_adds_by_fours_or_cannot(device, dtype, rng, width):
+    rows, ids = rng.integers(-2, 3, (301, width)), rng.integers(7, size=300)
+    total = np.zeros((7, width))
+    np.add.at(total, ids, rows[1:])
+    table, given = ops.zeros(total.shape, dtype, device), mt.tensor(rows, dtype, device)
+    assert_equal(ops.scatter_add(table, ids, given[1:]), total)
+
+
 def test_scatter_add_counts_every_repeat(device):
     ones = ops.ones(1000, "bfloat16", device)
     assert ops.scatter_add(ones[:1] * 0, np.zeros(1000, int), ones).item() == 1000

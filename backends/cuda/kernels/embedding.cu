@@ -1,7 +1,7 @@
 // An embedding's forward, which gathers rows of a table by id, and its backward, which scatter-adds
 // rows into a table. The table is [count, width], and an id outside it is reported through `fault`.
 //
-// In `gather` a thread copies PACK adjacent elements, and in `scatter_add` it adds one element
+// In `gather` a thread copies PACK adjacent elements, and in `scatter_add` it adds them
 // atomically. `scatter_add_in_order` is for deterministic mode.
 #include "common.cuh"
 
@@ -26,16 +26,30 @@ __global__ void __launch_bounds__(BLOCK)
   values.store(out + at);
 }
 
-template <typename Total, typename T, typename Id>
+// From sm_90 on, one instruction adds four floats, each of them atomically.
+template <int PACK, typename Total, typename T>
+__device__ inline void add_atomically(Total* totals, Pack<T, PACK> terms) {
+  if constexpr (PACK == 4 && __CUDA_ARCH__ >= 900) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(totals), "f"(terms[0]),
+                 "f"(terms[1]), "f"(terms[2]), "f"(terms[3])
+                 : "memory");
+  } else {
+#pragma unroll
+    for (int i = 0; i < PACK; ++i) atomicAdd(totals + i, Total(terms.values[i]));
+  }
+}
+
+// PACK is 1, or 4 for a table of floats.
+template <typename Total, typename T, typename Id, int PACK = 1>
 __global__ void __launch_bounds__(BLOCK)
     scatter_add(Total* table, const T* rows, const Id* ids, i64 id_count, i64 width, i64 count,
                 Fault* fault, i64 what) {
   wait_for_prior_grids();
-  const i64 at = global_thread();
+  const i64 at = global_thread() * PACK;
   if (at >= id_count * width) return;
   const i64 id = ids[at / width];
   if (id >= 0 && id < count) {
-    atomicAdd(table + id * width + at % width, Total(rows[at]));
+    add_atomically(table + id * width + at % width, load<PACK>(rows + at));
   } else {
     fault->report(what, id, count);
   }
