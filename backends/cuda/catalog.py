@@ -36,6 +36,7 @@ PATTERNS = {
         "gather<short, 8, int>",
         "gather<i64, 1, u8>",
         "scatter_add<float, T, int>",
+        "scatter_add<float, T, int, 4>",
         "scatter_add<double, double, i64>",
         "scatter_add_in_order<float, T, int>",
     ],
@@ -64,6 +65,7 @@ PATTERNS = {
         "next_keys",
         *(f"{name}<{real}>" for name in ("uniform", "normal") for real in ("float", "double")),
     ],
+    "short_attention.cu": [f"head_gradients<{x}>" for x in ("0, 0, bf16", "1, 1, f16")],
     "small_matmul.cu": [f"small_matmul<{x}>" for x in ("bf16, 0, 4", "bf16, 1, 2", "f16, 0, 8")],
     "softmax.cu": ["softmax<T, float, 32>", "softmax<T, T, 256>", "softmax_backward<T, float, 32>"],
     "sorting.cu": [f"sort_step<{name}>" for name in ("float", "u8", "i64")],
@@ -109,5 +111,7 @@ def instances() -> list[tuple[str, str]]:
 def runs_on(file: str, instance: str, arch: str) -> bool:
     """Whether `arch` can run it. Tensor-core kernels need sm_75 for float16, and sm_80 for bf16."""
     capability = int(re.sub(r"\D", "", arch))
+    if file == "short_attention.cu":
+        return capability == 90
     needs_tensor_cores = file in ("chain_mma.cu", "flash_attention.cu", "small_matmul.cu")
     return not needs_tensor_cores or capability >= (80 if "bf16" in instance else 75)

@@ -1,4 +1,4 @@
-"""Launches kernels/flash_attention.cu, on arrays of [batch, heads, length, head width]."""
+"""Launches flash_attention.cu and short_attention.cu, on [batch, heads, length, head width]."""
 
 import math
 import struct
@@ -30,6 +30,8 @@ BARRIER_BYTES = 2048
 # `own_corner`). More would balance the load better, but their heads would not fit the cache
 # together.
 TAIL_BOXES = 8
+# From short_attention.cu: the longest sequence, and the size of `HeadStages`.
+SHORT_LENGTH, SHORT_BYTES = 4 * BOX, 8 * BOX_BYTES + 3072
 
 
 def takes(capability: int, q: Any, k: Any, v: Any, options: AttentionOptions) -> bool:
@@ -65,6 +67,20 @@ def _masking(masks: Masks, options: AttentionOptions, queries: int, keys: int) -
     return SPARSE if is_blind or options.window or any(x is not None for x in masks) else CAUSAL
 
 
+def one_pass_is_quicker(length: int, load: float, masks: Masks, options: AttentionOptions) -> bool:
+    """Whether short_attention.cu beats the two kernels, given `load` heads for each multiprocessor.
+
+    Its blocks take whole heads, so it needs many, and it skips only what a causal mask hides. It
+    gains most with dropout, whose mask it computes once. Past two tiles, it gains so little
+    otherwise that a second wave of blocks, after the first three to a multiprocessor, undoes that.
+    """
+    if length <= BOX:
+        return True
+    if load < 2 or options.window or masks.documents is not None:
+        return False
+    return length <= 2 * BOX or options.dropout > 0 or (options.causal and load <= 3)
+
+
 class FlashAttention:
     """One attention problem, packed as the kernels' argument.
 
@@ -90,6 +106,13 @@ class FlashAttention:
         on_hopper, stages = launch.capability == 90, 2 if launch.capability >= 80 else 1
         self.describe = tensor_map if on_hopper else strided_map
         self.shared_bytes = (2 + 2 * stages) * boxes * BOX_BYTES + on_hopper * BARRIER_BYTES
+        self.is_short = (
+            on_hopper
+            and self.masking != DENSE
+            and (queries, heads, boxes) == (keys, shared_heads, 1)
+            and keys <= SHORT_LENGTH
+            and one_pass_is_quicker(keys, batch * heads / processors, masks, options)
+        )
 
         spans = None if masks.documents is None else self._document_spans(masks.documents)
         # The packed argument holds only addresses, so this keeps the arrays alive.
@@ -133,10 +156,16 @@ class FlashAttention:
         gradient's sum over the tokens to its entry of `column_sums`, unless that is `None`.
         """
         batch, heads, queries, _ = out.shape
-        kinds = 3 if self.masking == DENSE else 2
-        stats = cupy.ndarray((batch, heads, blocks_for(queries, BOX), kinds, BOX), FLOAT32)
+        boxes = batch, heads, blocks_for(queries, BOX)
         given, output, dq, dk, dv = map(self.describe, (grad, out, *grads))
         rope = table, _strides(table)[0] if table is not None and table.ndim == 3 else 0
+        if self.is_short:
+            partials = cupy.ndarray((*boxes, BOX, BOX), FLOAT32) if queries > BOX else None
+            args = self.problem, given, output, dq, dk, dv, lse, partials, *rope, *column_sums
+            kernel = "short_attention.head_gradients"
+            self.launch(kernel, self.template[:3], batch * heads, args, WARPGROUP, SHORT_BYTES)
+            return
+        stats = cupy.ndarray((*boxes, 3 if self.masking == DENSE else 2, BOX), FLOAT32)
         self._run("query_gradients", grads[0], given, output, dq, lse, stats, *rope, column_sums[0])
         self._run("key_gradients", grads[1], given, dk, dv, stats, *rope, *column_sums[1:])
 

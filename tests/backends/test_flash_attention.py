@@ -6,10 +6,11 @@ import minitorch_ut as mt
 from minitorch_ut import ops
 from minitorch_ut.backends import get_backend
 from minitorch_ut.backends.options import AttentionOptions
+from minitorch_ut.core import dispatch
 from tests.backends.test_fused_ops import Maker, assert_attention_close, unfuse
 from tests.core import test_masks
 from tests.core.test_masks import Size, assert_match, both_ways, by_definition, case, placed
-from tests.helpers import assert_equal
+from tests.helpers import assert_close, assert_equal
 
 # The axes of the memo tell whose forward ran.
 OURS, CUDNNS = 3, 4
@@ -88,6 +89,59 @@ def test_each_takes_its_masks(cuda, half, prefer, whose, size, names):
 def test_cudnn_takes_very_negative_scores(cuda, half, prefer, length, names, rng):
     prefer(CUDNNS)
     test_masks.test_very_negative_scores(cuda, half, length, names, rng)
+
+
+@pytest.fixture
+def one_pass(cuda, monkeypatch):
+    """Chooses Hopper's backward for short sequences, or the two kernels that serve any length."""
+    if get_backend(cuda).capability != 90:
+        pytest.skip("needs Hopper")
+    name = "minitorch_ut.backends.cuda.flash_attention.one_pass_is_quicker"
+    asked = []
+    yield lambda answer: monkeypatch.setattr(name, lambda *_: asked.append(answer) or answer)
+    assert True in asked
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("length", "width"), [(1, 8), (64, 32), (65, 64), (128, 64), (171, 40), (255, 16), (256, 64)]
+)
+@pytest.mark.parametrize("names", [*OF_BOTH, "causal+documents", "scattered+key_lengths+holes"])
+def test_one_pass_takes_its_masks(cuda, one_pass, dtype, length, width, names):
+    one_pass(True)
+    inputs, masks, expected = case(Size(length, length, width, 70, 3, 3), names)
+    assert_match(both_ways(*placed(inputs, cuda, dtype), **masks), expected, dtype)
+
+
+@pytest.mark.parametrize("length", [40, 128, 200])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_one_pass_repeats_and_matches_two(cuda, one_pass, length, causal, dropout):
+    """There are more heads than fit on the GPU at once."""
+    q, k, v, grad = (ops.randn((101, 7, length, 64), "bfloat16", cuda) for _ in range(4))
+    _, saved = ops.attention(q, k, v, causal=causal, dropout=dropout)
+    one_pass(False)
+    expected = ops.attention_backward(grad, saved)
+    one_pass(True)
+    first, second = (ops.attention_backward(grad, saved) for _ in range(2))
+    for result, again, wanted in zip(first, second, expected, strict=True):
+        assert_equal(again, result.numpy())
+        assert_close(result, wanted, "bfloat16")
+
+
+@pytest.mark.parametrize(("length", "width"), [(64, 32), (131, 64)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_one_pass_rotates_back_and_sums(cuda, one_pass, length, width, causal):
+    one_pass(True)
+    make, options = Maker(cuda, "bfloat16", False), AttentionOptions(0.25, causal)
+    q, k, v, grad = (make.values(2, 3, length, width) for _ in range(4))
+    out, memo = dispatch.run("attention", q, k, v, [None] * 4, None, options)
+    inputs = [grad, q, k, v, out.swapaxes(1, 2), memo, [None] * 4, None, options, True, False]
+    table, total = make.buffer(2, length, width), ops.ones(9 * width, "float32", cuda)
+    fused = dispatch.run("qkv_gradient", inputs, table, total, updates=[total])
+    joined = dispatch.run("attention_backward", *inputs)
+    assert_close(fused, dispatch.run("rotary", joined, table, 6, -1.0), "bfloat16")
+    assert_close(total, 1 + fused.numpy().sum((0, 1), float).ravel(), "float32")
 
 
 def test_a_grid_longer_than_its_tail(cuda, half, prefer, monkeypatch):

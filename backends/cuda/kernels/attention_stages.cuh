@@ -31,11 +31,12 @@ template <int BOXES>
 struct Panel {
   Box boxes[BOXES];
 
-  template <typename... MBarrier>
-  __device__ void load(const TensorMap& map, Corner at, MBarrier&... barrier) {
+  // On Hopper, `options` are the mbarrier and perhaps a cache policy.
+  template <typename... Options>
+  __device__ void load(const TensorMap& map, Corner at, Options&&... options) {
 #pragma unroll
     for (int i = 0; i < BOXES; ++i) {
-      boxes[i].load(map, {at.row, i * BOX, at.head, at.batch}, barrier...);
+      boxes[i].load(map, {at.row, i * BOX, at.head, at.batch}, options...);
     }
   }
 };

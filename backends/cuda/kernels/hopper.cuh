@@ -82,6 +82,9 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
+// Cache policies, as createpolicy encodes them. The L2 cache first drops what is not needed again.
+enum Eviction : u64 { EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12F0000000000000 };
+
 struct Box : SwizzledBox {
   // Starts a TMA load, whose bytes count towards the current phase of `barrier`.
   __device__ void load(const TensorMap& map, Corner at, MBarrier& barrier) {
@@ -90,6 +93,15 @@ struct Box : SwizzledBox {
                  "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch),
                  "r"(shared_address(&barrier))
                  : "memory");
+  }
+
+  __device__ void load(const TensorMap& map, Corner at, MBarrier& barrier, Eviction eviction) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(this)),
+        "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch),
+        "r"(shared_address(&barrier)), "l"(u64(eviction))
+        : "memory");
   }
 
   // Starts a TMA multicast to this box in both blocks of a cluster of two. Each block's own
@@ -247,6 +259,22 @@ struct WarpgroupAccumulator : Accumulator<BOXES> {
               : THIRTY_TWO(values, 0)
               : "r"(own[0]), "r"(own[1]), "r"(own[2]), "r"(own[3]),
                 "l"(matrix_descriptor(&b, step, true)))
+    }
+    wgmma_commit();
+  }
+
+  // Starts adding `a @ b`, or with TRANSPOSES_A `a.T @ b`, in a batch of its own.
+  template <bool TRANSPOSES_A, typename T>
+  __device__ void add_product(const Box& a, const Box& b) {
+    pin();
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < BOX / SIDE; ++step) {
+      MMA_FOR(T, asm volatile, "wgmma.mma_async.sync.aligned.m64n64k16.f32",
+              " {" FIRST_32 "}, %32, %33, 1, 1, 1, %34, 1;"
+              : THIRTY_TWO(values, 0)
+              : "l"(matrix_descriptor(&a, step, TRANSPOSES_A)),
+                "l"(matrix_descriptor(&b, step, true)), "n"(int(TRANSPOSES_A)))
     }
     wgmma_commit();
   }
