@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.contestant import PATIENCE, Contestant, caches_in, take_turns
+from benchmarks.contestant import PATIENCE, Contestant, caches_in, take_turns, turn_count
 from benchmarks.lineup import CONTESTANTS, TUNED_PEERS, lineup
 from benchmarks.workloads import WORKLOADS
 from minitorch_ut.backends import get_backend
@@ -131,7 +131,7 @@ def main() -> None:
         help="with no names, ours runs alone; default: the device's peers, "
         "and llama-tiny beside own-tiny",
     )
-    parser.add_argument("--turns", type=int, choices=range(2, 1000), metavar="N", default=15)
+    parser.add_argument("--turns", type=turn_count, metavar="N", default=15)
     starting = parser.add_mutually_exclusive_group()
     starting.add_argument(
         "--side-by-side",

@@ -1,5 +1,6 @@
 """Contestants, each in a process of its own, and the turns that they take."""
 
+import argparse
 import contextlib
 import json
 import math
@@ -99,6 +100,13 @@ class Contestant:
 
     def ratio_to(self, ours: "Contestant") -> str:
         return ratio_text(self.turns, ours.turns)
+
+
+def turn_count(text: str) -> int:
+    """The type of `--turns`."""
+    if not text.isdecimal() or int(text) < 2:
+        raise argparse.ArgumentTypeError(f"a ratio's quartiles need 2 or more turns, got {text!r}")
+    return int(text)
 
 
 def take_turns(everyone: list[Contestant], turns: int) -> None:

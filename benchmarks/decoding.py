@@ -8,7 +8,7 @@ from importlib import metadata
 import numpy as np
 
 import minitorch_ut as mt
-from benchmarks.contestant import OURS, Contestant, take_turns
+from benchmarks.contestant import OURS, Contestant, take_turns, turn_count
 from benchmarks.workloads import Runner
 from minitorch_ut.backends import get_backend
 
@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument(
         "--model", default="openai-community/gpt2", help="or `random`, for GPT-2 with no download"
     )
-    parser.add_argument("--turns", type=int, choices=range(2, 1000), metavar="N", default=5)
+    parser.add_argument("--turns", type=turn_count, metavar="N", default=5)
     options = parser.parse_args()
     backend = get_backend(options.device)
     print(f"{backend.hardware()}, transformers {metadata.version('transformers')}", flush=True)

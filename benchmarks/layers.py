@@ -8,7 +8,7 @@ import numpy as np
 
 import minitorch_ut as mt
 from benchmarks import own_layers
-from benchmarks.contestant import ratio_text
+from benchmarks.contestant import ratio_text, turn_count
 from minitorch_ut import layers, ops
 from minitorch_ut.backends import get_backend
 
@@ -126,7 +126,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.layers", description=__doc__)
     parser.add_argument("--device", choices=("auto", "cpu", "cuda", "metal"), default="auto")
     parser.add_argument("--layers", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--turns", type=int, choices=range(2, 1000), metavar="N", default=9)
+    parser.add_argument("--turns", type=turn_count, metavar="N", default=9)
     options = parser.parse_args()
     backend = get_backend(options.device)
     dtype, passed = str(backend.training_dtype), True

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.contestant import OURS, Contestant, take_turns
+from benchmarks.contestant import OURS, Contestant, take_turns, turn_count
 from benchmarks.workloads import Runner
 
 LR, CLIP_NORM = 1e-4, 1.0
@@ -170,7 +170,7 @@ def main(argv: list[str] | None = None) -> int:
     add("--batch", type=int, help="16 on CUDA and 2 on the CPU")
     for name, default in Work._field_defaults.items():
         add(f"--{name.replace('_', '-')}", type=int, default=default)
-    add("--turns", type=int, default=5, help="2 or more")
+    add("--turns", type=turn_count, default=5)
     add("--warm-cache", action="store_true", help="only let the peers compile, for a later run")
     add("--explain", action="store_true", help="also list our kernels")
     args, started = parser.parse_args(argv), time.perf_counter()
@@ -198,7 +198,7 @@ def main(argv: list[str] | None = None) -> int:
                 each.stop()
             is_right = not any(each.failed for each in everyone)
         else:
-            take_turns(everyone, max(args.turns, 2))
+            take_turns(everyone, args.turns)
             is_right = report(everyone)
         if args.explain:
             print_kernels(ours(work, args.device).step)

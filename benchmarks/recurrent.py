@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.contestant import OURS, Contestant, take_turns
+from benchmarks.contestant import OURS, Contestant, take_turns, turn_count
 from benchmarks.workloads import Runner
 
 # Of a tensor's largest element: a few roundings of bfloat16, or long sums of float32.
@@ -156,7 +156,7 @@ def main(argv: list[str] | None = None) -> int:
     for name, default in {"layers": 2, "width": 256, "length": 64, "batch": 64}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--bidirectional", action="store_true")
-    parser.add_argument("--turns", type=int, help="2 or more; 3 on CUDA and 9 on the CPU")
+    parser.add_argument("--turns", type=turn_count, help="3 on CUDA and 9 on the CPU")
     parser.add_argument("--explain", action="store_true", help="also list our kernels")
     args, started = parser.parse_args(argv), time.perf_counter()
     on_cuda = args.device == "cuda"
@@ -175,7 +175,7 @@ def main(argv: list[str] | None = None) -> int:
     are_right = []
     for work, futures in zip(works, starting, strict=True):
         everyone = [future.result() for future in futures]
-        take_turns(everyone, max(args.turns or (3 if on_cuda else 9), 2))
+        take_turns(everyone, args.turns or (3 if on_cuda else 9))
         are_right.append(report(work, everyone))
     for _, step, given in explained:
         print_kernels(step, given)

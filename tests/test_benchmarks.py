@@ -1,5 +1,6 @@
 """The benchmarks compare like with like, and say so when a contestant fails."""
 
+import argparse
 import importlib
 from unittest import mock
 
@@ -9,7 +10,7 @@ import pytest
 import minitorch_ut as mt
 from benchmarks import layers, ours, own_layers, recurrent
 from benchmarks.__main__ import Learner, report
-from benchmarks.contestant import OURS, Contestant, take_turns
+from benchmarks.contestant import OURS, Contestant, take_turns, turn_count
 from benchmarks.lineup import lineup
 from benchmarks.workloads import WORKLOADS, HandWritten, Llama, Padded, ResNet, UNet
 from tests.helpers import assert_close, scrambled
@@ -171,3 +172,10 @@ def test_the_best_peer_is_the_quickest_that_learned(capsys):
     for spoiled in finished("wrong", 1.0, early_loss=2.1), finished("dead", 1.0, failed=True):
         assert not report("mlp", [*everyone, spoiled], with_start_up=False)
         assert "best peer that counts, quick** |  | **1.50 " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("text", ["1", "-3", "many"])
+def test_too_few_turns_are_refused(text):
+    assert turn_count("2") == 2
+    with pytest.raises(argparse.ArgumentTypeError, match="2 or more turns"):
+        turn_count(text)
