@@ -100,4 +100,6 @@ def is_quicker(links: Sequence[Link], rows: int) -> bool:
     if len(links) == 1:
         return widest <= 16 and rows >= 2**10
     is_large, is_deep = rows >= 2**14, len(links) >= 4
-    return widest <= 32 or (is_large or is_deep if widest <= 64 else is_large and is_deep)
+    if widest <= 64:
+        return widest <= 32 or is_large or is_deep
+    return is_large and is_deep and min(links[0].inputs, links[-1].outputs) <= 32

@@ -1,6 +1,7 @@
 """Chains of narrow Linears. Off CUDA, the `fusing` fixture makes a back end take them too."""
 
 import copy
+import itertools
 
 import numpy as np
 import pytest
@@ -127,7 +128,7 @@ def test_captured_training(fusing, rng):
         ([5, 16, 16, 2], "float32", 1),
         ([32, 64, 64, 64, 64, 4], "bfloat16", 1),
         ([32, 64, 64, 64, 64, 4], "float16", 1),
-        ([128] * 9, "bfloat16", 2),
+        ([32, *[128] * 8, 32], "bfloat16", 2),
     ],
 )
 def test_more_rows_than_one_wave_of_blocks(cuda, rng, sizes, dtype, count):
@@ -144,15 +145,23 @@ def test_relu_passes_nan_on(fusing, dtype):
 
 
 @pytest.mark.parametrize(
-    ("width", "count", "fewest_rows"),
-    [(16, 1, 2**10), (17, 1, None), (32, 2, 1), (64, 3, 2**14), (64, 4, 1), (65, 3, None),
-     (128, 4, 2**14)],
-)  # fmt: skip
+    ("sizes", "fewest_rows"),
+    [
+        ([16, 16], 2**10),
+        ([17, 17], None),
+        ([32] * 3, 1),
+        ([64] * 4, 2**14),
+        ([64] * 5, 1),
+        ([32, 65, 65, 4], None),
+        ([128] * 5, None),
+        ([32, *[128] * 4], 2**14),
+    ],
+)
 @pytest.mark.nvrtc
-def test_the_batch_from_which_a_chain_is_used(width, count, fewest_rows):
+def test_the_batch_from_which_a_chain_is_used(sizes, fewest_rows):
     from minitorch_ut.backends.cuda.chains import is_quicker
 
-    links = [Link(width, width, True, "relu")] * count
+    links = [Link(*pair, True, "relu") for pair in itertools.pairwise(sizes)]
     assert next((2**n for n in range(24) if is_quicker(links, 2**n)), None) == fewest_rows
 
 
